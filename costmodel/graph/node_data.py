@@ -18,7 +18,7 @@ from costmodel.limits import MAX_DIMENSION, MAX_RANK
 
 SOURCE_OPS = frozenset({"Input", "Weight", "Capture"})
 OPAQUE = "Opaque"
-_AMOUNTS = ("flops", "bytes", "output_bytes")
+_AMOUNTS = ("macs", "flops", "bytes", "output_bytes")
 KEYS = frozenset(
     {"op", "domain", "overload", "attrs", "inputs", "outputs", "module", "device", "priority"}
     | {"shape", "dtype", "value", *_AMOUNTS}
@@ -88,7 +88,7 @@ def _dimension(size: Any) -> Dimension:
 
 def is_opaque(data: Mapping[str, Any]) -> bool:
     """Stated work. An `op` beside it is only a label, unless ONNX knows it."""
-    if "flops" not in data and "bytes" not in data and "output_bytes" not in data:
+    if data.keys().isdisjoint(_AMOUNTS):
         if "op" not in data:
             raise ValueError("it needs an `op`, or `flops` and `bytes` for opaque work")
         return False
@@ -101,6 +101,10 @@ def is_opaque(data: Mapping[str, Any]) -> bool:
 
 def opaque_operator(data: Mapping[str, Any]) -> Operator:
     attrs: dict[str, Any] = {key: round(number(key, data.get(key, 0), minimum=0)) for key in _AMOUNTS}
+    if "flops" not in data:
+        attrs["flops"] = 2 * attrs["macs"]
+    if attrs["flops"] < 2 * attrs["macs"]:
+        raise ValueError(f"`flops` ({attrs['flops']}) includes two for each of the {attrs['macs']} macs")
     attrs["dtype"] = dtype_name(data.get("dtype", "float32"))
     return operator(OPAQUE, "", 1, attrs, 1)
 

@@ -3,7 +3,7 @@
 from costmodel.graph.node import Node
 from costmodel.ops.counting import Ops, rough, work
 from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.work import Gemm, Kind, Work
 
 
 def with_traffic(base: Work, read: int, written: int) -> Work:
@@ -19,12 +19,21 @@ def control_flow(node: Node) -> Work:
     return with_traffic(work(node, Kind.COPY), stacked, stacked)
 
 
+def stated_work(node: Node, macs: int, flops: int, total_bytes: int | None, dtype: str | None) -> Work:
+    """Amounts that the user gave. They say nothing of the shapes of any product."""
+    gemms = (Gemm(1, 1, macs),) if macs else ()
+    stated = work(node, Kind.OTHER, Ops(flops - 2 * macs), gemms=gemms, traits=["opaque"])
+    stated = stated._replace(dtype=dtype or stated.dtype)
+    if total_bytes is None:
+        return stated
+    written = min(total_bytes, sum(stated.writes))
+    return with_traffic(stated, total_bytes - written, written)
+
+
 @rule("Opaque")
 def opaque(node: Node) -> Work:
-    flops, total = round(node.attrs.get("flops") or 0), round(node.attrs.get("bytes") or 0)
-    plain = work(node, Kind.OTHER, Ops(flops), dtype=node.attrs.get("dtype") or "float32", traits=["opaque"])
-    written = min(total, sum(plain.writes))
-    return with_traffic(plain, total - written, written)
+    macs, flops, total_bytes = (node.attrs.get(amount, 0) for amount in ("macs", "flops", "bytes"))
+    return stated_work(node, macs, flops, total_bytes, node.attrs.get("dtype", "float32"))
 
 
 @rule("StringConcat", "StringNormalizer", "StringSplit", "RegexFullMatch", "TfIdfVectorizer", "ImageDecoder")

@@ -11,10 +11,10 @@ from costmodel.graph.node import Node
 from costmodel.graph.operator import Operator
 from costmodel.graph.program import Step
 from costmodel.graph.tensor import Shape
-from costmodel.ops.control import with_traffic
-from costmodel.ops.counting import Ops, work
+from costmodel.ops.control import stated_work
+from costmodel.ops.counting import work
 from costmodel.ops.registry import work_of
-from costmodel.ops.work import Gemm, Kind, OpCost, UserRule, Work
+from costmodel.ops.work import Kind, OpCost, UserRule, Work
 
 
 class Costing:
@@ -72,15 +72,9 @@ class Costing:
         flops = 2 * macs if cost.flops is None else _count(node, "flops", cost.flops)
         if flops < 2 * macs:
             raise _bad_answer(node, f"flops ({flops}) includes two for each of the {macs} macs")
-        gemms = (Gemm(1, 1, macs),) if macs else ()
-        counted = work(node, Kind.OTHER, Ops(flops - 2 * macs), gemms=gemms, traits=["opaque"])
-        if cost.dtype is not None:
-            counted = counted._replace(dtype="tf32" if cost.dtype == "tf32" else dtype_name(cost.dtype))
-        if cost.bytes is None:
-            return counted
-        total = _count(node, "bytes", cost.bytes)
-        written = min(total, sum(counted.writes))
-        return with_traffic(counted, total - written, written)
+        total_bytes = None if cost.bytes is None else _count(node, "bytes", cost.bytes)
+        dtype = cost.dtype if cost.dtype in (None, "tf32") else dtype_name(cost.dtype)
+        return stated_work(node, macs, flops, total_bytes, dtype)
 
 
 def _are_shapes(shapes: object) -> bool:

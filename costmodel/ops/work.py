@@ -110,6 +110,11 @@ class Work(NamedTuple):
         return 2 * self.macs + self.simple_ops + self.special_ops
 
     @property
+    def matrix_flops(self) -> int:
+        """The arithmetic that may run on matrix units. All that a user states may."""
+        return self.flops if "opaque" in self.traits else 2 * self.macs
+
+    @property
     def bytes(self) -> int:
         return sum(self.reads) + sum(self.writes)
 

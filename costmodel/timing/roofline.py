@@ -31,7 +31,7 @@ class Roofline:
 
     def time(self, work: Work) -> Timing:
         device = self._device
-        on_matrix_units = work.flops if "opaque" in work.traits else 2 * work.macs
+        on_matrix_units = work.matrix_flops
         matrix, vector = device.peak(work.dtype, matrix=True), device.peak(work.dtype, matrix=False)
         compute_s = on_matrix_units / matrix.flops_per_s + (work.flops - on_matrix_units) / vector.flops_per_s
         memory_s = work.bytes / device.bandwidth_bytes_s

@@ -35,7 +35,7 @@ def usage_of(work: Work, machine: Machine, terms: Container[str]) -> Usage:
         usage.overhead["kernel.view"] += 1
     else:
         usage.overhead["kernel.product" if work.gemms else "kernel.loop"] += 1
-        if any(work.writes) or work.macs:
+        if work.bytes or work.flops:
             if counter := _counter(work):
                 counter(usage, work, machine)
             else:
@@ -49,6 +49,8 @@ def usage_of(work: Work, machine: Machine, terms: Container[str]) -> Usage:
 
 
 def _counter(work: Work) -> Counter | None:
+    if "opaque" in work.traits:
+        return products.stated
     if work.kind is Kind.POOL and work.conv and not routines.routine_of(work):
         return convolutions.pool
     if not work.macs:
@@ -69,9 +71,7 @@ def _loop(usage: Usage, work: Work, machine: Machine, terms: Container[str]) -> 
     """A pass over the elements, with a cost for each start of its inner loop."""
     routine = routines.routine_of(work) or _USUAL_ROUTINES.get(work.kind)
     elements = work.elements or sum(work.writes) // 4
-    if "opaque" in work.traits:
-        usage.compute["gemm.mac"] += work.flops / 2
-    elif routine is None:
+    if routine is None:
         usage.compute["arithmetic.element"] += work.simple_ops
         usage.compute["sigmoid.element"] += work.special_ops
     else:

@@ -61,7 +61,7 @@ class CpuModel:
         if self._runtime != _CALIBRATED_RUNTIME:
             work = _as_a_tuned_library_runs(work)
         usage = usage_of(work, self._machine, self._costs)
-        peak = self._device.peak(work.dtype, matrix=True) if work.gemms else None
+        peak = self._device.peak(work.dtype, matrix=True) if work.matrix_flops else None
         if peak and work.dtype != "float32" and work.dtype not in INTEGER_TYPES:
             slowdown = self._device.peak("float32", matrix=True).flops_per_s / peak.flops_per_s
             for term in usage.compute:

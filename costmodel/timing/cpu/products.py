@@ -19,6 +19,8 @@ _PREPACKED_PANEL_DEPTH = 256
 #: Rows this many floats apart all fall into the same L1 set.
 _ALIASING_STRIDE = 1024
 _MACS_WORTH_A_THREAD = 64 * 1024
+#: A product that fills every register tile and panel.
+_FULL_BLOCK = Gemm(96, 256, 256)
 
 
 def sgemm(amounts: Amounts, gemm: Gemm, machine: Machine, *, packing: str | None) -> None:
@@ -106,6 +108,20 @@ def integer_product(usage: Usage, work: Work, machine: Machine) -> None:
         if traits.DYNAMIC_QUANTIZE in work.traits:
             usage.compute["dynamic_quantize.element"] += gemm.batch * gemm.m * gemm.k
     _await_operands(usage, work, machine, "int8")
+
+
+def stated(usage: Usage, work: Work, machine: Machine) -> None:
+    """Arithmetic that the user gave has no shape, so it runs as so many full blocks of a product."""
+    block = Usage().compute
+    if work.dtype in ("int8", "uint8"):
+        igemm(block, _FULL_BLOCK, work._replace(weight_bytes=_FULL_BLOCK.n * _FULL_BLOCK.k))
+    else:
+        sgemm(block, _FULL_BLOCK, machine, packing=None)
+    for term, amount in block.items():
+        usage.compute[term] += amount * work.flops / (2 * _FULL_BLOCK.macs)
+    worthwhile = max(work.flops // 2, work.bytes) // _MACS_WORTH_A_THREAD + 1
+    usage.share = 1 / min(machine.threads, worthwhile)
+    stream_weights(usage, work.weight_bytes, machine)
 
 
 def block_quantized_product(usage: Usage, work: Work, machine: Machine) -> None:

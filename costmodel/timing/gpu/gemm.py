@@ -134,6 +134,17 @@ class TiledGemm(NamedTuple):
         return Demand(latency_us * MICROSECOND, chip_s, self.useful_s, reread_s)
 
 
+class ShapelessGemm(NamedTuple):
+    """Arithmetic that the user stated: a main loop that fills every SM, as nothing tells of its tiles."""
+
+    tensor: bool
+    math_s: Number
+
+    def demand(self, terms: Terms) -> Demand:
+        efficiency = terms["tensor_efficiency" if self.tensor else "float32_efficiency"]
+        return Demand(0.0, self.math_s / efficiency, self.math_s)
+
+
 def _unaligned(length: int, element_bytes: float) -> float:
     """0 where rows can be loaded 16 bytes at a time, up to 1 where they come element by element."""
     whole = _ALIGNMENT_BYTES / element_bytes

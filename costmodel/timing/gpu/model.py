@@ -64,7 +64,7 @@ class GpuModel:
             memory_s += repeats * fastest.memory_s
             latency_s += repeats * fastest.latency_s
         _, bound = max((compute_s, "compute"), (memory_s, "memory"), (latency_s, "launch"))
-        caveat = self._card.unit(work.dtype).caveat if work.gemms else None
+        caveat = self._card.unit(work.dtype).caveat if work.matrix_flops else None
         return Timing(time_s, compute_s, memory_s, bound, issue_s, (caveat,) if caveat else ())
 
     def _host_s(self, counts: dict[str, float]) -> float:

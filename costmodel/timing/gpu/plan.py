@@ -7,7 +7,7 @@ from costmodel.runtimes import gpu_traits as traits
 from costmodel.timing.gpu.attention import attention_algorithms
 from costmodel.timing.gpu.card import Card, Unit, element_bytes
 from costmodel.timing.gpu.conv import dense_algorithms, depthwise, is_depthwise, layout_change
-from costmodel.timing.gpu.gemm import tiled_gemm
+from costmodel.timing.gpu.gemm import ShapelessGemm, tiled_gemm
 from costmodel.timing.gpu.launch import Launch, power, traffic
 from costmodel.timing.gpu.streaming import streaming_algorithm
 
@@ -19,6 +19,11 @@ def plan(card: Card, work: Work, resident_bytes: int = 0) -> Plan:
     """`resident_bytes` is all the weights on the card, which compete with this kernel's for L2."""
     if work.kind is Kind.VIEW or not (work.bytes or work.flops):
         return []
+    if "opaque" in work.traits:
+        unit = card.unit(work.dtype)
+        moved = traffic(card, work.bytes, work.weight_bytes, resident_bytes)
+        algorithm = ShapelessGemm(unit.tensor, work.flops / unit.flops_per_s)
+        return [(Launch((algorithm,), moved, power(card, unit)), 1)]
     if not work.macs:
         moved = traffic(card, work.bytes, work.weight_bytes, resident_bytes)
         return [(Launch((streaming_algorithm(card, work),), moved), 1)]
