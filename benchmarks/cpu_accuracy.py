@@ -15,7 +15,7 @@ import pandas as pd
 
 import costmodel
 from benchmarks.models import bindings_of, model_files
-from costmodel.profiles.preparing import prepare
+from costmodel.measuring.runnable_model import prepare
 
 #: Their sizes depend on the weights, which the files lack.
 LEFT_OUT = ("piper_ljspeech", "kokoro_fp32")

@@ -22,7 +22,7 @@ from torch import nn
 import costmodel
 from costmodel.calibration.budget import Budget
 from costmodel.calibration.gpu import kernel_list
-from costmodel.calibration.torch_calibrating import datasheet_of, fit_to_kernels
+from costmodel.calibration.gpu.calibrating import datasheet_of, fit_to_kernels
 
 CALIBRATION_SHARE = 0.3
 #: Precision and layout, the most used first.

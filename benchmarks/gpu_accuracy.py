@@ -15,10 +15,10 @@ import numpy as np
 import pandas as pd
 
 from costmodel import Estimator
+from costmodel.calibration.gpu.catalog_fit import Folds, spread
 from costmodel.calibration.gpu.observation import as_measured
 from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.public_data import read_public_data
-from costmodel.calibration.gpu.validation import Folds, spread
 
 RECORD = Path(__file__).with_suffix(".json")
 #: Another build of numpy's linear algebra moves a figure by up to this much.

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import costmodel
-from costmodel.graph.dtypes import NAMES
+from costmodel.ir.tensor import NAMES
 
 #: Older files are refused on purpose.
 OLDEST_OPSET = 7

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import costmodel
 from benchmarks.models import bindings_of, model_files
-from costmodel.calibration.host import host_device
-from costmodel.profiles.preparing import prepare
+from costmodel.calibration.cpu.datasheet import host_device
+from costmodel.measuring.runnable_model import prepare
 
 Signature = tuple[str, tuple[int, ...]]
 

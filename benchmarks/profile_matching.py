@@ -11,7 +11,7 @@ from pathlib import Path
 
 import costmodel
 from benchmarks.models import bindings_of, model_files
-from costmodel.calibration.host import host_device
+from costmodel.calibration.cpu.datasheet import host_device
 
 
 def main() -> None:

@@ -3,38 +3,38 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from costmodel.errors import CostModelError as CostModelError
+from costmodel.common.errors import CostModelError as CostModelError
 
 if TYPE_CHECKING:
     from costmodel import serving as serving
     from costmodel import zoo as zoo
     from costmodel.calibration.api import calibrate as calibrate
-    from costmodel.calibration.gpu.card import fit_card as fit_card
+    from costmodel.calibration.gpu.card_fit import fit_card as fit_card
     from costmodel.estimator.engine import Estimator as Estimator
     from costmodel.estimator.engine import estimate as estimate
     from costmodel.estimator.result import Estimate as Estimate
     from costmodel.estimator.sources import load as load
-    from costmodel.graph.node import Node as Node
-    from costmodel.graph.torch_loader import from_torch as from_torch
+    from costmodel.frontends.pytorch.reader import from_torch as from_torch
     from costmodel.hardware.catalog import device as device
     from costmodel.hardware.catalog import devices as devices
     from costmodel.hardware.cluster import Cluster as Cluster
     from costmodel.hardware.spec import Device as Device
-    from costmodel.ops.work import OpCost as OpCost
+    from costmodel.ir.node import Node as Node
+    from costmodel.ir.work import OpCost as OpCost
+    from costmodel.measuring.api import measure as measure
     from costmodel.planning.generation import LlmEstimate as LlmEstimate
     from costmodel.planning.generation import estimate_llm as estimate_llm
     from costmodel.planning.largest_batch import LargestBatch as LargestBatch
     from costmodel.planning.largest_batch import max_batch as max_batch
     from costmodel.planning.sweeping import sweep as sweep
-    from costmodel.profiles.comparing import compare as compare
     from costmodel.profiles.comparison import Comparison as Comparison
-    from costmodel.profiles.measuring import measure as measure
     from costmodel.profiles.profile import Profile as Profile
     from costmodel.profiles.readers import read_profile as read_profile
+    from costmodel.profiles.side_by_side import compare as compare
     from costmodel.reports.export import write_report as write_report
     from costmodel.reports.saved import read_report as read_report
-    from costmodel.schedule.policies import ReadyQueue as ReadyQueue
-    from costmodel.schedule.task import Task as Task
+    from costmodel.schedule.scheduler import ReadyQueue as ReadyQueue
+    from costmodel.schedule.scheduler import Task as Task
 
 __version__ = "0.1.0"
 
@@ -47,22 +47,22 @@ _HOMES = {
     "Estimator": "estimator.engine",
     "LargestBatch": "planning.largest_batch",
     "LlmEstimate": "planning.generation",
-    "Node": "graph.node",
-    "OpCost": "ops.work",
+    "Node": "ir.node",
+    "OpCost": "ir.work",
     "Profile": "profiles.profile",
-    "ReadyQueue": "schedule.policies",
-    "Task": "schedule.task",
+    "ReadyQueue": "schedule.scheduler",
+    "Task": "schedule.scheduler",
     "calibrate": "calibration.api",
-    "compare": "profiles.comparing",
+    "compare": "profiles.side_by_side",
     "device": "hardware.catalog",
     "devices": "hardware.catalog",
     "estimate": "estimator.engine",
     "estimate_llm": "planning.generation",
-    "fit_card": "calibration.gpu.card",
-    "from_torch": "graph.torch_loader",
+    "fit_card": "calibration.gpu.card_fit",
+    "from_torch": "frontends.pytorch.reader",
     "load": "estimator.sources",
     "max_batch": "planning.largest_batch",
-    "measure": "profiles.measuring",
+    "measure": "measuring.api",
     "read_profile": "profiles.readers",
     "read_report": "reports.saved",
     "sweep": "planning.sweeping",

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import costmodel
-from costmodel.calibration.gpu.tables import read_timings
+from costmodel.calibration.gpu.timing_tables import read_timings
 from tests.profiles.test_readers import ONNXRUNTIME, SAMPLES
 from tests.reports.results import awkward_graph
 from tests.zoo.test_zoo import CONFIG

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import costmodel
-from costmodel.calibration.host import host_device
+from costmodel.calibration.cpu.datasheet import host_device
 from costmodel.cli import main
 from costmodel.hardware.catalog import host_spec_path
 from tests.runtimes.onnxruntime.cases import CASES

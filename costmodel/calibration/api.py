@@ -1,7 +1,7 @@
 """`calibrate`: fit a spec to the machine that this runs on."""
 
 from costmodel.calibration.budget import DEFAULT_BUDGET_S, Budget, Progress, make_folder
-from costmodel.errors import OptionError, check_choice
+from costmodel.common.errors import OptionError, check_choice
 from costmodel.hardware.catalog import host_spec_path
 from costmodel.hardware.spec import Device
 
@@ -28,7 +28,7 @@ def calibrate(
     if save:
         make_folder("gpu" if on_card else "cpu")
     if on_card:
-        from costmodel.calibration.torch_calibrating import calibrate_card
+        from costmodel.calibration.gpu.calibrating import calibrate_card
 
         return calibrate_card(device, budget_s=budget_s, name=name, save=save, progress=progress)
 

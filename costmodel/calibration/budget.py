@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
-from costmodel.errors import FileError, OptionError
+from costmodel.common.errors import FileError, OptionError
 from costmodel.hardware.catalog import host_spec_path
 
 #: Told the share that is done, and what is being done.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from costmodel.errors import CostModelError
+from costmodel.common.errors import CostModelError
 from costmodel.reports.units import printable
 
 

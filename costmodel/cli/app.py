@@ -2,7 +2,7 @@
 
 import typer
 
-from costmodel.cli import calibrate, compare, devices, estimate, fit, llm, measure, report, serving, sweep
+from costmodel.cli import calibrate, compare, devices, estimate, llm, measure, report, serving, sweep
 
 app = typer.Typer(
     help="How long an ML graph takes on a device, why, and whether it fits, without running it.",
@@ -14,8 +14,8 @@ app = typer.Typer(
 app.command("estimate")(estimate.command)
 app.command("devices")(devices.command)
 app.command("calibrate")(calibrate.command)
-app.command("fit")(fit.command)
-app.command("fit-catalog")(fit.catalog_command)
+app.command("fit")(calibrate.fit_command)
+app.command("fit-catalog")(calibrate.catalog_command)
 app.command("measure")(measure.command)
 app.command("profile")(measure.read_command)
 app.command("compare")(compare.command)

@@ -1,4 +1,4 @@
-"""`costmodel calibrate`."""
+"""`costmodel calibrate`, `costmodel fit` and `costmodel fit-catalog`."""
 
 import json
 import warnings
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from costmodel.cli.common import AsJson
-from costmodel.errors import FileError
+from costmodel.cli.common import AsJson, DeviceName
+from costmodel.common.errors import FileError
 
 if TYPE_CHECKING:
     from costmodel.hardware.spec import Device
@@ -70,3 +70,28 @@ def _summary(spec: "Device") -> str:
             f"Interval   {low:.2f} to {high:.2f} times the estimate",
         ]
     )
+
+
+def fit_command(
+    tables: Annotated[list[Path], typer.Argument(help="CSV files of kernel timings; see docs/gpu.md.")],
+    device: DeviceName,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Write the fitted spec here.")],
+) -> None:
+    """Fit a GPU's spec to your own kernel timings."""
+    from costmodel.calibration.gpu import fit_card
+    from costmodel.hardware.gpu_fit import GpuFit
+
+    spec = fit_card(device, tables, data=", ".join(table.name for table in tables))
+    assert isinstance(spec.fitted, GpuFit)
+    typer.echo(f"Wrote {spec.save(output)}. Median error on these timings: {spec.fitted.median_error:.1%}.")
+
+
+def catalog_command(
+    data: Annotated[Path, typer.Argument(help="The folder that holds measurements/ and graphs/.")],
+    specs: Annotated[Path, typer.Option(help="The folder of specs to rewrite.")] = Path("device_specs"),
+) -> None:
+    """Fit the GPU defaults and the catalog's cards to the public measurements. Takes ten minutes."""
+    from costmodel.calibration.gpu.catalog_fit import fit_catalog
+
+    for path in fit_catalog(data, specs):
+        typer.echo(f"Wrote {path}")

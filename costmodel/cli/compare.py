@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from costmodel.cli import common, measure
-from costmodel.errors import OptionError
+from costmodel.common.errors import OptionError
 
 if TYPE_CHECKING:
     from costmodel.estimator.result import Estimate
@@ -47,7 +47,7 @@ def command(
     reports: common.Reports = None,
 ) -> None:
     """Set an estimate beside a measurement, or beside another estimate."""
-    from costmodel.profiles.comparing import compare
+    from costmodel.profiles.side_by_side import compare
 
     if against and profile:
         raise OptionError("Give the profile once: as the second argument, or with --profile.")
@@ -107,12 +107,12 @@ def _estimated_like(
 ) -> Estimate:
     """What no flag says is taken from a measurement: its runtime, threads and shapes."""
     from costmodel.estimator.engine import Estimator
-    from costmodel.estimator.sources import listing_of
+    from costmodel.estimator.sources import checked_graph_of
     from costmodel.hardware.catalog import device as device_named
     from costmodel.profiles.profile import Profile
     from costmodel.runtimes.registry import RUNTIME_NAMES
 
-    spec, listing = device_named(device), listing_of(model)
+    spec, checked = device_named(device), checked_graph_of(model)
     if isinstance(reference, Profile):
         known = {
             "runtime": reference.runtime if reference.runtime in RUNTIME_NAMES else None,
@@ -121,10 +121,10 @@ def _estimated_like(
             "layout": reference.layout,
         }
         options = options | {name: value for name, value in known.items() if options[name] is None}
-        input_shapes = {name: shape for name, shape in reference.shapes.items() if name in listing.inputs}
+        input_shapes = {name: shape for name, shape in reference.shapes.items() if name in checked.inputs}
         if input_shapes and not (options["batch"] or options["dims"] or options["shapes"]):
             options["shapes"] = reference.shapes if reference.source == "measure" else input_shapes
-    return Estimator(spec).estimate(listing, **options)
+    return Estimator(spec).estimate(checked, **options)
 
 
 def _measured_now(
@@ -132,7 +132,7 @@ def _measured_now(
 ) -> tuple[Estimate | Profile, Estimate | Profile]:
     """The estimate comes first, so that a wrong flag costs no run, and again with the real shapes."""
     from costmodel.estimator.engine import Estimator
-    from costmodel.profiles.measuring import measure as run
+    from costmodel.measuring.api import measure as run
 
     estimator = Estimator(device, **binding, **options)
     first = estimator.estimate(model)

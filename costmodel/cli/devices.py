@@ -32,10 +32,10 @@ def command(
     elif as_json:
         print(devices().to_json(orient="records", indent=2))
     else:
-        print(_listing(devices()))
+        print(_checked(devices()))
 
 
-def _listing(catalog: Any) -> str:
+def _checked(catalog: Any) -> str:
     table = catalog.sort_values("kind", ascending=False, kind="stable")[list(_HEADINGS)]
     width = table["name"].str.len().max()
     text = table.rename(columns=_HEADINGS | {"name": "name".ljust(width)}).to_string(

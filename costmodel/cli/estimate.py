@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from costmodel.cli import common, table_flags
+from costmodel.cli import common
 
 _BINDINGS = ("dims=", "shapes=", "values=")
 _BINDINGS_AS_FLAGS = (
@@ -34,11 +34,11 @@ def command(
         bool, typer.Option("--include-transfers", help="Count copying inputs and outputs.")
     ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail where a node would be inaccurate.")] = False,
-    tables: table_flags.Tables = None,
-    ops: table_flags.Ops = None,
-    sort: table_flags.Sort = None,
-    depth: table_flags.Depth = None,
-    top: table_flags.Top = None,
+    tables: common.Tables = None,
+    ops: common.Ops = None,
+    sort: common.Sort = None,
+    depth: common.Depth = None,
+    top: common.Top = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
 ) -> None:
@@ -60,6 +60,6 @@ def command(
         strict=strict,
     )
     with common.then_written(result, reports):
-        print(table_flags.with_tables(result, as_json, tables, ops, sort, depth, top))
+        print(common.with_tables(result, as_json, tables, ops, sort, depth, top))
         if not as_json and any(cause.fix.startswith(_BINDINGS) for cause in result.rows("caveats")):
             print(_BINDINGS_AS_FLAGS)

@@ -11,8 +11,8 @@ from zipfile import BadZipFile
 
 import typer
 
-from costmodel.cli import common, table_flags
-from costmodel.errors import FileError
+from costmodel.cli import common
+from costmodel.common.errors import FileError
 
 if TYPE_CHECKING:
     from costmodel.profiles.profile import Profile
@@ -51,16 +51,16 @@ def command(
     device: Annotated[str | None, typer.Option(help="For PyTorch: cpu, cuda or cuda:1.")] = None,
     dtype: Annotated[str | None, typer.Option(help="For PyTorch: the precision to run in.")] = None,
     layout: Annotated[str | None, typer.Option(help="For PyTorch: channels_last.")] = None,
-    tables: table_flags.Tables = None,
-    ops: table_flags.Ops = None,
-    sort: table_flags.Sort = None,
-    depth: table_flags.Depth = None,
-    top: table_flags.Top = None,
+    tables: common.Tables = None,
+    ops: common.Ops = None,
+    sort: common.Sort = None,
+    depth: common.Depth = None,
+    top: common.Top = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
 ) -> None:
     """Run a model on this machine and time it, end to end and kernel by kernel."""
-    from costmodel.profiles.measuring import measure
+    from costmodel.measuring.api import measure
 
     with warnings_on_stderr():
         profile = measure(
@@ -87,11 +87,11 @@ def read_command(
     warmup: Warmup = None,
     span: Span = None,
     unit: Unit = None,
-    tables: table_flags.Tables = None,
-    ops: table_flags.Ops = None,
-    sort: table_flags.Sort = None,
-    depth: table_flags.Depth = None,
-    top: table_flags.Top = None,
+    tables: common.Tables = None,
+    ops: common.Ops = None,
+    sort: common.Sort = None,
+    depth: common.Depth = None,
+    top: common.Top = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
 ) -> None:
@@ -111,10 +111,10 @@ def read_command(
 
 
 def _show(profile: Profile, reports: list[str] | None, as_json: bool, *table_options: Any) -> None:
-    from costmodel.reports.profile_text import ranges_text
+    from costmodel.reports.text.profile import ranges_text
 
     with common.then_written(profile, reports):
-        print(table_flags.with_tables(profile, as_json, *table_options))
+        print(common.with_tables(profile, as_json, *table_options))
         if profile.ranges is not None and not as_json:
             print(f"\n{ranges_text(profile.ranges)}")
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from costmodel.cli import common
-from costmodel.errors import OptionError
-from costmodel.files import write_text
+from costmodel.common.errors import OptionError
+from costmodel.common.files import write_text
 
 if TYPE_CHECKING:
     from costmodel.serving import ModelConfig, Statistics
-    from costmodel.serving.simulation import Workload
+    from costmodel.serving.triton.simulation import Workload
 
 app = typer.Typer(help="Latency and throughput under Triton, and the devices and settings to serve with.")
 
@@ -69,7 +69,7 @@ def simulate(
 ) -> None:
     """Predict latency and throughput for a config and a workload."""
     from costmodel import serving
-    from costmodel.reports.serving_text import statistics_text
+    from costmodel.reports.text.serving import statistics_text
 
     _one_of({"--device": device, "--batch-stats": batch_stats})
     workload = _workload(rate, clients, replay, duration_s, request_size, seed)
@@ -181,7 +181,7 @@ def stats(
     as_json: common.AsJson = False,
 ) -> None:
     """Summarise a real server's statistics."""
-    from costmodel.reports.serving_text import statistics_text
+    from costmodel.reports.text.serving import statistics_text
     from costmodel.serving import read_stats
 
     read = read_stats(path, model=name, version=version)

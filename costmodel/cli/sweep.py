@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from costmodel.cli import common
-from costmodel.errors import CostModelError, OptionError
+from costmodel.common.errors import CostModelError, OptionError
 from costmodel.reports.units import printable
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def _named(flag: str, texts: Many, parse: Callable[[str], list[Any]]) -> dict[st
 
 
 def _executor(jobs: int, scheduler: str | None) -> AbstractContextManager[Executor | None]:
-    from costmodel.planning.workers import dask_cluster, local_processes
+    from costmodel.planning.executors import dask_cluster, local_processes
 
     if scheduler is not None and jobs > 1:
         raise OptionError("Give --jobs or --scheduler, not both: a Dask cluster has its own workers.")
@@ -134,7 +134,7 @@ def _executor(jobs: int, scheduler: str | None) -> AbstractContextManager[Execut
 
 def _show(table: pd.DataFrame, as_json: bool) -> None:
     from costmodel.reports.cells import grid
-    from costmodel.reports.tables import aligned
+    from costmodel.reports.text.tables import aligned
 
     if as_json:
         # pandas' own JSON rounds, and would lose a short latency's digits.

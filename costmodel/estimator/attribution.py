@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from costmodel.caveats import Caveat
+from costmodel.common.caveats import Caveat
 from costmodel.estimator.jobs import Job
-from costmodel.graph.node import Node
-from costmodel.graph.program import Program
-from costmodel.ops.work import Work
+from costmodel.ir.node import Node
+from costmodel.ir.program import Program
+from costmodel.ir.work import Work
 
 
 @dataclass(slots=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Unpack
 
-from costmodel.errors import InaccurateError, OptionError
-from costmodel.estimator.binding import bound_program
+from costmodel.binding.conflicts import bound_program
+from costmodel.common.errors import InaccurateError, OptionError
 from costmodel.estimator.interval import certainty
 from costmodel.estimator.jobs import JobList
 from costmodel.estimator.lowering import lowered, regions
@@ -17,14 +17,14 @@ from costmodel.estimator.options import Options, Settings, read_options
 from costmodel.estimator.placing import Placement, place
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.run import Run
-from costmodel.estimator.sources import GraphLike, listing_of
+from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.estimator.weights import weight_bytes_by_device
-from costmodel.graph.definition import Listing
-from costmodel.graph.last_read import LastRead
-from costmodel.graph.program import Program
+from costmodel.frontends.checked_graph import CheckedGraph
+from costmodel.frontends.networkx_reader import LastRead
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
+from costmodel.ir.program import Program
 from costmodel.runtimes.precision import retype
 from costmodel.schedule.scheduler import schedule
 from costmodel.timing.link import host_link
@@ -59,15 +59,15 @@ class Estimator:
         other._caches = self._caches
         return other
 
-    def estimate(self, graph: GraphLike | Listing, **options: Unpack[Options]) -> Estimate:
+    def estimate(self, graph: GraphLike | CheckedGraph, **options: Unpack[Options]) -> Estimate:
         """An option given here replaces the Estimator's own, for this call."""
         settings = self._settings(options)
         with _collector_paused():
-            listing = listing_of(graph, self._last_read)
+            checked = checked_graph_of(graph, self._last_read)
             members = {
                 name: Member(name, spec, settings, self._caches) for name, spec in self._devices.items()
             }
-            run, timers = self._run(listing, members, settings)
+            run, timers = self._run(checked, members, settings)
             result = self._result(run, timers, settings)
         if settings.strict and result.inaccurate_nodes:
             name, reasons = next(iter(result.inaccurate_nodes.items()))
@@ -75,27 +75,27 @@ class Estimator:
             raise InaccurateError(f"strict: {count} node(s) are inaccurate, first {name!r}: {reasons[0]}")
         return result
 
-    def program(self, graph: GraphLike | Listing, **options: Unpack[Options]) -> Program:
+    def program(self, graph: GraphLike | CheckedGraph, **options: Unpack[Options]) -> Program:
         """The graph with its shapes bound, as stored. For this package's own use."""
-        return self._bound(listing_of(graph), self._settings(options))
+        return self._bound(checked_graph_of(graph), self._settings(options))
 
     def _settings(self, options: Options) -> Settings:
         self._caches.drop_if_full()
         return read_options({**self._options, **options})
 
-    def _bound(self, listing: Listing, settings: Settings) -> Program:
+    def _bound(self, checked: CheckedGraph, settings: Settings) -> Program:
         costing, _ = self._caches.costing(settings.rules)
-        return bound_program(listing, settings.bindings, costing, self._caches.shapes)
+        return bound_program(checked, settings.bindings, costing, self._caches.shapes)
 
     def _run(
-        self, listing: Listing, members: Mapping[str, Member], settings: Settings
+        self, checked: CheckedGraph, members: Mapping[str, Member], settings: Settings
     ) -> tuple[Run, dict[str, Timer]]:
         first = next(iter(members.values()))
-        stored = self._bound(listing, settings)
+        stored = self._bound(checked, settings)
         program = retype(stored, settings.dtype, settings.weight_dtype, first.device, first.target.memo)
         placement = Placement({}, {})
         if self._cluster is not None:
-            placement = place(listing, program, self._cluster, members, settings.placement)
+            placement = place(checked, program, self._cluster, members, settings.placement)
         elif isinstance(settings.placement, Mapping):
             raise OptionError(f"placement needs a Cluster, but the device is {first.name} alone.")
         weight_bytes = weight_bytes_by_device(program, list(members), *placement)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from costmodel.estimator.jobs import Job
 from costmodel.estimator.weights import enlarged_constants
-from costmodel.graph.program import Program, Value
-from costmodel.ops.work import Kind
+from costmodel.ir.program import Program, Value
+from costmodel.ir.work import Kind
 from costmodel.schedule.liveness import Buffer, Moment
 
 _BEGINNING = (0.0, -1)

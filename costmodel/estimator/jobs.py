@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from costmodel.common.names import UniqueNames
 from costmodel.estimator.members import Timer
-from costmodel.graph.names import UniqueNames
-from costmodel.graph.program import Program, Step, Value
-from costmodel.graph.tensor import tensor
 from costmodel.hardware.cluster import Cluster, Link
-from costmodel.ops.work import Kind, Work
+from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.tensor import tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.runtimes.kernel import Kernel
-from costmodel.schedule.task import Task
+from costmodel.schedule.scheduler import Task
 from costmodel.timing.link import transfer_time
 from costmodel.timing.model import Timing
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from costmodel.estimator.members import Member
-from costmodel.graph.program import Program, Step
+from costmodel.ir.program import Program, Step
+from costmodel.ir.work import Kind
 from costmodel.ops.counting import work
-from costmodel.ops.work import Kind
 from costmodel.runtimes import plain
 from costmodel.runtimes.kernel import Kernel, Region
 

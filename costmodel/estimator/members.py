@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from math import log2
 from typing import Any
 
-from costmodel.errors import LimitError
+from costmodel.common.errors import LimitError
 from costmodel.estimator.options import Settings
 from costmodel.hardware.spec import Device
+from costmodel.ir.work import UserRule, Work
 from costmodel.ops.costing import Costing
-from costmodel.ops.work import UserRule, Work
 from costmodel.runtimes.kernel import Runtime, Target
 from costmodel.runtimes.registry import default_runtime, runtime_named
 from costmodel.timing.model import Conditions, TimeModel, Timing

@@ -7,14 +7,15 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from costmodel.errors import OptionError, UnknownOptionError, check_choice, suggest
-from costmodel.graph.bindings import Bindings
-from costmodel.graph.tensor import Array, Shape
-from costmodel.limits import MAX_DIMENSION, MAX_RANK
-from costmodel.ops.work import UserRule
+from costmodel.binding.dimensions import Bindings
+from costmodel.common.errors import OptionError, UnknownOptionError, check_choice, suggest
+from costmodel.common.limits import MAX_DIMENSION, MAX_RANK
+from costmodel.ir.tensor import Array, Shape
+from costmodel.ir.work import UserRule
 from costmodel.runtimes.precision import DTYPES, WEIGHT_DTYPES
 from costmodel.runtimes.registry import RUNTIME_NAMES
-from costmodel.schedule.policies import POLICIES, ReadyQueue
+from costmodel.schedule.policies import POLICIES
+from costmodel.schedule.scheduler import ReadyQueue
 from costmodel.timing.roofline import OpEstimator
 
 LAYOUTS = ("channels_first", "channels_last")

@@ -4,12 +4,12 @@ from collections.abc import Hashable, Mapping
 from math import inf
 from typing import Literal, NamedTuple
 
-from costmodel.errors import OptionError, suggest
+from costmodel.common.errors import OptionError, suggest
 from costmodel.estimator.members import Member
 from costmodel.estimator.weights import stored_behind
-from costmodel.graph.definition import Listing
-from costmodel.graph.program import Program, Step, Value
+from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.cluster import Cluster
+from costmodel.ir.program import Program, Step, Value
 from costmodel.schedule.placement import Item, Placer
 from costmodel.timing.link import transfer_time
 
@@ -24,16 +24,16 @@ class Placement(NamedTuple):
 
 
 def place(
-    listing: Listing,
+    checked: CheckedGraph,
     program: Program,
     cluster: Cluster,
     members: Mapping[str, Member],
     placement: Mapping[str, str] | Literal["auto"] | None,
 ) -> Placement:
     given = {} if placement is None or placement == "auto" else placement
-    _check_nodes(listing, program, given)
+    _check_nodes(checked, program, given)
 
-    def checked(node: str, device: str | None) -> str | None:
+    def in_cluster(node: str, device: str | None) -> str | None:
         if device is not None and device not in members:
             raise OptionError(
                 f"Node {node!r} is placed on {device!r}, which the cluster lacks. {suggest(device, members)}"
@@ -42,12 +42,14 @@ def place(
 
     homes = {
         program.values[source.tensor]: device
-        for source in listing.sources
-        if (device := checked(source.name, given.get(source.name, source.device)))
+        for source in checked.sources
+        if (device := in_cluster(source.name, given.get(source.name, source.device)))
         and source.tensor in program.values
     }
     steps = [step for step in program.steps if not step.folded]
-    pinned = {s: device for s in steps if (device := checked(s.name, _given_to(s.name, given) or s.device))}
+    pinned = {
+        s: device for s in steps if (device := in_cluster(s.name, _given_to(s.name, given) or s.device))
+    }
     if len(pinned) == len(steps):
         return Placement(pinned, homes)
     if placement != "auto" and len(members) > 1:
@@ -59,8 +61,8 @@ def place(
     return Placement(_automatic(program, steps, pinned, homes, cluster, members), homes)
 
 
-def _check_nodes(listing: Listing, program: Program, given: Mapping[str, str]) -> None:
-    known = {node.name for nodes in (listing.sources, listing.definitions, program.steps) for node in nodes}
+def _check_nodes(checked: CheckedGraph, program: Program, given: Mapping[str, str]) -> None:
+    known = {node.name for nodes in (checked.sources, checked.definitions, program.steps) for node in nodes}
     for name in given:
         if name not in known:
             raise OptionError(f"placement: the graph has no node {name!r}. {suggest(name, sorted(known))}")

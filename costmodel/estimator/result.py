@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
-from costmodel.estimator import rows
+from costmodel.common.files import PathLike
+from costmodel.estimator import result_rows
+from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.estimator.run import Run
-from costmodel.estimator.tables import KernelTables
-from costmodel.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
 
 #: Each table's row type, and where its rows come from.
 _TABLES: dict[str, tuple[Any, Callable[[Run], Iterable[Any]]]] = {
-    "caveats": (rows.CaveatRow, Run.caveat_rows),
-    "lanes": (rows.LaneRow, Run.lane_rows),
-    "memory": (rows.MemoryRow, Run.memory_rows),
-    "pools": (rows.PoolRow, lambda run: run.pool_rows),
-    "nodes": (rows.NodeRow, Run.node_rows),
-    "kernels": (rows.KernelRow, Run.kernel_rows),
-    "tensors": (rows.TensorRow, Run.tensor_rows),
-    "buffers": (rows.BufferRow, Run.buffer_rows),
+    "caveats": (result_rows.CaveatRow, Run.caveat_rows),
+    "lanes": (result_rows.LaneRow, Run.lane_rows),
+    "memory": (result_rows.MemoryRow, Run.memory_rows),
+    "pools": (result_rows.PoolRow, lambda run: run.pool_rows),
+    "nodes": (result_rows.NodeRow, Run.node_rows),
+    "kernels": (result_rows.KernelRow, Run.kernel_rows),
+    "tensors": (result_rows.TensorRow, Run.tensor_rows),
+    "buffers": (result_rows.BufferRow, Run.buffer_rows),
 }
 #: Figures that are worked out on first use, and saved.
 _FIGURES = (
@@ -158,7 +158,7 @@ class Estimate(KernelTables):
         return self._rows[table]
 
     def _frame(self, table: str, indexed: bool = True) -> pd.DataFrame:
-        return rows.frame(self.rows(table), _TABLES[table][0], indexed)
+        return result_rows.frame(self.rows(table), _TABLES[table][0], indexed)
 
     def cost_graph(self, into: nx.DiGraph[Any] | None = None) -> nx.DiGraph[Any]:
         """A graph whose nodes carry the columns of `nodes`. `into` is updated by name, and returned."""
@@ -199,7 +199,7 @@ class Estimate(KernelTables):
         return write_report(self, path)
 
     def __str__(self) -> str:
-        from costmodel.reports.summary import summary
+        from costmodel.reports.text.estimate import summary
 
         return summary(self)
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from costmodel.caveats import Caveat
+from costmodel.common.caveats import Caveat
 from costmodel.estimator import attribution
 from costmodel.estimator.attribution import Charge, bound_of
 from costmodel.estimator.footprint import Footprint
 from costmodel.estimator.jobs import HOST, Job
 from costmodel.estimator.members import Member
-from costmodel.estimator.modules import modules_of
-from costmodel.estimator.rows import (
+from costmodel.estimator.module_paths import modules_of
+from costmodel.estimator.result_rows import (
     BufferRow,
     CaveatRow,
     KernelRow,
@@ -22,11 +22,11 @@ from costmodel.estimator.rows import (
     PoolRow,
     TensorRow,
 )
-from costmodel.graph.node import Node
-from costmodel.graph.program import Program, Step, Value
-from costmodel.graph.tensor import Shape
+from costmodel.ir.node import Node
+from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.tensor import Shape
+from costmodel.ir.work import Work
 from costmodel.ops.parameters import count_parameters
-from costmodel.ops.work import Work
 from costmodel.runtimes.precision import before_conversion
 from costmodel.schedule.liveness import Peak, peak_of, pool
 

@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 import networkx as nx
 import onnx
 
-from costmodel.errors import FileError, GraphError, suggest
-from costmodel.files import PathLike
-from costmodel.graph.definition import Listing
-from costmodel.graph.last_read import LastRead
-from costmodel.graph.listing import read_listing
-from costmodel.graph.onnx_loader import from_onnx
+from costmodel.common.errors import FileError, GraphError, suggest
+from costmodel.common.files import PathLike
+from costmodel.frontends.checked_graph import CheckedGraph
+from costmodel.frontends.networkx_reader import LastRead, check_graph
+from costmodel.frontends.onnx_reader import from_onnx
 from costmodel.zoo import MODELS
 
 GraphLike: TypeAlias = "PathLike | onnx.ModelProto | nx.DiGraph[Any]"
@@ -46,6 +45,6 @@ def load(source: GraphLike) -> nx.DiGraph[Any]:
     raise FileError(f"{str(source)!r} is neither a file nor a zoo model. {suggest(source, MODELS)}")
 
 
-def listing_of(source: GraphLike | Listing, last_read: LastRead | None = None) -> Listing:
-    """Read once, a Listing can be estimated many times."""
-    return source if isinstance(source, Listing) else read_listing(load(source), last_read=last_read)
+def checked_graph_of(source: GraphLike | CheckedGraph, last_read: LastRead | None = None) -> CheckedGraph:
+    """Read once, a CheckedGraph can be estimated many times."""
+    return source if isinstance(source, CheckedGraph) else check_graph(load(source), last_read=last_read)

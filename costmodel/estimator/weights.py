@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from costmodel.graph.program import Program, Step, Value
+from costmodel.ir.program import Program, Step, Value
 
 _READS_NO_ELEMENTS = ("Shape", "Size")
 #: Shapes and indices stay below this, and are not worth following.

@@ -1,0 +1,1 @@
+"""Device specs, the catalog, clusters and prices."""

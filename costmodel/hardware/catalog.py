@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from costmodel.errors import DeviceError, suggest
-from costmodel.files import PathLike
+from costmodel.common.errors import DeviceError, suggest
+from costmodel.common.files import PathLike
 from costmodel.hardware.spec import Device, read_spec
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from math import inf
 from numbers import Real
 from typing import NamedTuple
 
-from costmodel.errors import DeviceError, suggest
+from costmodel.common.errors import DeviceError, suggest
 from costmodel.hardware.catalog import DeviceLike, device
 from costmodel.hardware.spec import Device
 

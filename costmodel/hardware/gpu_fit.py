@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from costmodel.errors import suggest
+from costmodel.common.errors import suggest
 
 
 class Term(NamedTuple):

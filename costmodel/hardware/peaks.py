@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from costmodel.caveats import Caveat, Reason
+from costmodel.common.caveats import Caveat, Reason
 
 if TYPE_CHECKING:
     from costmodel.hardware.spec import Device

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf
 from numbers import Real
 
-from costmodel.errors import DeviceError, OptionError, suggest
+from costmodel.common.errors import DeviceError, OptionError, suggest
 from costmodel.hardware import catalog
 from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.spec import Device

@@ -19,8 +19,8 @@ from pydantic import (
     model_validator,
 )
 
-from costmodel.errors import DeviceError, suggest
-from costmodel.files import PathLike, write_text
+from costmodel.common.errors import DeviceError, suggest
+from costmodel.common.files import PathLike, write_text
 from costmodel.hardware import peaks
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.gpu_fit import GpuFit

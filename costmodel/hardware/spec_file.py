@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from costmodel.errors import DeviceError, suggest
-from costmodel.files import PathLike, read_text
+from costmodel.common.errors import DeviceError, suggest
+from costmodel.common.files import PathLike, read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -1,0 +1,1 @@
+"""Each operator's shape rule and work rule, a file a family."""

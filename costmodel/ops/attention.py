@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from costmodel.caveats import Caveat, Reason
-from costmodel.graph.contrib.attention import (
+from costmodel.common.caveats import Caveat, Reason
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Attention, Gemm, Kind, Work
+from costmodel.ops.attention_sizes import (
     HeadSizes,
     decoder_masked_sizes,
     group_query_sizes,
@@ -14,10 +17,20 @@ from costmodel.graph.contrib.attention import (
     projected_sizes,
     standard_sizes,
 )
-from costmodel.graph.node import Node
-from costmodel.ops.counting import DEQUANTIZE, NO_OPS, SOFTMAX, Ops, bytes_of, flags, rough, share, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Attention, Gemm, Kind, Work
+from costmodel.ops.counting import (
+    DEQUANTIZE,
+    NO_OPS,
+    SOFTMAX,
+    Ops,
+    bytes_of,
+    contrib,
+    flags,
+    rough,
+    same_shape,
+    share,
+    work,
+)
+from costmodel.ops.rules import NeedsValue, rule, shape_rule
 
 #: Two multiplies and an add for each rotated element.
 _ROTATE = Ops(3)
@@ -79,6 +92,27 @@ def _padding_caveats(node: Node, sizes: HeadSizes) -> tuple[Caveat, ...]:
     return rough(node, "is counted as if every sequence had the full length") if is_padded else ()
 
 
+def _outputs(sizes: HeadSizes, dtype: str, cached: int, cache_dtype: str) -> list[Tensor]:
+    """The result, the key and value caches with `cached` places, and the scores."""
+    cache = (sizes.batch, sizes.kv_heads, cached)
+    return [
+        tensor(dtype, (sizes.batch, sizes.queries, sizes.heads * sizes.value_size)),
+        tensor(cache_dtype, (*cache, sizes.head_size)),
+        tensor(cache_dtype, (*cache, sizes.value_size)),
+        tensor(dtype, (sizes.batch, sizes.heads, sizes.queries, sizes.keys)),
+    ]
+
+
+@shape_rule("Attention")
+def standard_attention_shapes(node: Node) -> Sequence[Tensor]:
+    """onnx's inference leaves the scores' shape open."""
+    sizes, query = standard_sizes(node), node.input(0)
+    result, keys, values, scores = _outputs(sizes, query.dtype, sizes.keys, query.dtype)
+    if len(query.shape) == 4:
+        result = tensor(query.dtype, (*query.shape[:3], sizes.value_size))
+    return [result, keys, tensor(node.input(2).dtype, values.shape), scores]
+
+
 @rule("Attention")
 def attention(node: Node) -> Work:
     window = node.attrs.get("left_window_size", -1) + 1
@@ -87,6 +121,16 @@ def attention(node: Node) -> Work:
     return _attending(
         node, sizes, bool(node.attrs.get("is_causal")), traits, caveats=_window_caveats(node, sizes, window)
     )
+
+
+@shape_rule("com.microsoft.Attention", "com.microsoft.QAttention", "com.microsoft.DecoderMaskedSelfAttention")
+def projected_attention_shapes(node: Node) -> Sequence[Tensor]:
+    """Keys and values share one cache tensor."""
+    sizes, quantized = projected_sizes(node), node.op == "QAttention"
+    dtype, past = node.input(3 if quantized else 0).dtype, node.optional(8 if quantized else 4)
+    cached = past.shape[-2] if past and node.attrs.get("past_present_share_buffer") else sizes.keys
+    result, keys, *_ = _outputs(sizes, dtype, cached, dtype)
+    return [result, tensor(dtype, (2, *keys.shape))]
 
 
 @rule("com.microsoft.Attention", "com.microsoft.QAttention")
@@ -119,6 +163,12 @@ def projected_attention(node: Node) -> Work:
     )
 
 
+@shape_rule("com.microsoft.MultiHeadAttention")
+def multi_head_attention_shapes(node: Node) -> Sequence[Tensor]:
+    sizes, dtype, past = multi_head_sizes(node), node.input(0).dtype, node.optional(6)
+    return _outputs(sizes, dtype, past.shape[-2] if past and node.optional(8) else sizes.keys, dtype)
+
+
 @rule("com.microsoft.MultiHeadAttention")
 def multi_head_attention(node: Node) -> Work:
     bias = node.optional(3)
@@ -129,6 +179,12 @@ def multi_head_attention(node: Node) -> Work:
     return _attending(node, sizes, causal, traits, _biasing(node, 3), caveats=caveats, **cache)
 
 
+@shape_rule("com.microsoft.DecoderMaskedMultiHeadAttention")
+def decoder_masked_attention_shapes(node: Node) -> Sequence[Tensor]:
+    sizes, dtype, past = decoder_masked_sizes(node), node.input(0).dtype, node.optional(5)
+    return _outputs(sizes, dtype, past.shape[-2] if past and node.optional(7) else sizes.keys, dtype)
+
+
 @rule("com.microsoft.DecoderMaskedMultiHeadAttention")
 def decoder_masked_attention(node: Node) -> Work:
     mask = node.optional(3) or node.optional(4)
@@ -136,6 +192,13 @@ def decoder_masked_attention(node: Node) -> Work:
     sizes, caveats = decoder_masked_sizes(node), _fill_caveats(node, 7)
     cache = _shared_cache(node, sizes, 5) if node.optional(7) else {}
     return _attending(node, sizes, False, traits, _biasing(node, 10), caveats=caveats, **cache)
+
+
+@shape_rule("com.microsoft.PackedAttention", "com.microsoft.PackedMultiHeadAttention")
+def packed_attention_shapes(node: Node) -> Sequence[Tensor]:
+    sizes = projected_sizes(node) if node.op == "PackedAttention" else packed_sizes(node)
+    tokens = node.input(0)
+    return [tensor(tokens.dtype, (tokens.shape[0], sizes.heads * sizes.value_size))]
 
 
 @rule("com.microsoft.PackedMultiHeadAttention")
@@ -162,6 +225,21 @@ def _shared_cache(node: Node, sizes: HeadSizes, keys: int) -> dict[str, Any]:
     return {"partial": reads, "writes": tuple(writes)} if past else {}
 
 
+@shape_rule("com.microsoft.GroupQueryAttention")
+def group_query_attention_shapes(node: Node) -> Sequence[Tensor]:
+    """The present is the past's own buffer if that has room for `total_sequence_length`."""
+    sizes, query, past = group_query_sizes(node), node.input(0), node.optional(3)
+    cached = max(sizes.keys, past.shape[-2] if past else 0)
+    if past and node.attrs.get("sliding_window_cache"):
+        cached = past.shape[-2]
+    outputs = _outputs(sizes, query.dtype, cached, (past or query).dtype)
+    if past:  # a quantised cache may pack two elements to a byte
+        outputs[1:3] = [tensor(past.dtype, (*cache.shape[:3], past.shape[-1])) for cache in outputs[1:3]]
+    if past and not node.ints(6):
+        raise NeedsValue(outputs)
+    return outputs
+
+
 @rule("com.microsoft.GroupQueryAttention")
 def group_query_attention(node: Node) -> Work:
     """A past as long as the present is the same buffer."""
@@ -180,6 +258,9 @@ def _cache_rows_read(node: Node, caches: Sequence[int], positions: int) -> dict[
     return {i: min(t.bytes, share(t, positions * t.shape[-1])) for i, t in tables.items()}
 
 
+shape_rule(*contrib("RotaryEmbedding MRotaryEmbedding"))(same_shape)
+
+
 @rule("RotaryEmbedding", "com.microsoft.RotaryEmbedding", "com.microsoft.MRotaryEmbedding")
 def rotary_embedding(node: Node) -> Work:
     source = node.input(0)
@@ -188,6 +269,15 @@ def rotary_embedding(node: Node) -> Work:
     row = node.input(caches[0]).shape[-1]
     ops = _ROTATE.times(source.size)
     return work(node, Kind.ELEMENTWISE, ops, partial=reads, row=row, traits=["broadcast", "rotary"])
+
+
+@shape_rule("com.microsoft.RelativePositionBias")
+def relative_position_bias_shapes(node: Node) -> Sequence[Tensor]:
+    table, queries, keys = node.input(0), node.ints(1), node.ints(2)
+    outputs = [tensor(table.dtype, (1, table.shape[1], *(queries or (1,)), *(keys or (1,))))]
+    if not (queries and keys):
+        raise NeedsValue(outputs)
+    return outputs
 
 
 @rule("com.microsoft.RelativePositionBias")

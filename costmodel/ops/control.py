@@ -1,9 +1,10 @@
 """What is not arithmetic on tensors: loops, opaque work, text and encoded images."""
 
-from costmodel.graph.node import Node
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Gemm, Kind, Work
 from costmodel.ops.counting import Ops, rough, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Gemm, Kind, Work
+from costmodel.ops.rules import rule, shape_rule
 
 
 def with_traffic(base: Work, read: int, written: int) -> Work:
@@ -28,6 +29,11 @@ def stated_work(node: Node, macs: int, flops: int, total_bytes: int | None, dtyp
         return stated
     written = min(total_bytes, sum(stated.writes))
     return with_traffic(stated, total_bytes - written, written)
+
+
+@shape_rule("Opaque")
+def opaque_shapes(node: Node) -> list[Tensor]:
+    return [tensor("uint8", (node.attrs["output_bytes"],))]
 
 
 @rule("Opaque")

@@ -3,26 +3,23 @@
 from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.contrib.windows import Image, image_of, is_channels_last
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Tensor
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Conv, Gemm, Kind, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     NO_OPS,
     QUANTIZE,
     Ops,
+    carried_state,
     flags,
     fused_activation,
     product_types,
     share,
     work,
 )
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Conv, Gemm, Kind, Work
-
-
-def layout_traits(node: Node) -> list[str]:
-    return flags(channels_last=is_channels_last(node), nchwc=node.domain.endswith("nchwc"))
+from costmodel.ops.images import Image, image_of, image_result, layout_traits, window_places
+from costmodel.ops.rules import rule, shape_rule
 
 
 def implicit_gemm(conv: Conv) -> Gemm:
@@ -99,6 +96,19 @@ def _convolving(
     )
 
 
+def _convolved(node: Node, filters: Tensor, dtype: str = "") -> Sequence[Tensor]:
+    kernel = filters.shape[1:-1] if node.op == "NhwcConv" else filters.shape[2:]
+    return image_result(
+        node, filters.shape[0], window_places(node, image_of(node, node.input(0)).space, kernel), dtype
+    )
+
+
+@shape_rule("com.microsoft.FusedConv", "com.microsoft.nchwc.Conv")
+@shape_rule("com.microsoft.NhwcConv", "com.microsoft.NhwcFusedConv")
+def convolution_shapes(node: Node) -> Sequence[Tensor]:
+    return _convolved(node, node.input(1))
+
+
 @rule("Conv", "com.microsoft.FusedConv", "com.microsoft.nchwc.Conv")
 @rule("com.microsoft.NhwcConv", "com.microsoft.NhwcFusedConv")
 def convolution(node: Node) -> Work:
@@ -119,6 +129,11 @@ def integer_convolution(node: Node) -> Work:
     return _convolving(node, _geometry(node, node.input(1)), None)
 
 
+@shape_rule("com.microsoft.QLinearConv")
+def quantized_convolution_shapes(node: Node) -> Sequence[Tensor]:
+    return _convolved(node, node.input(3), node.input(7).dtype)
+
+
 @rule("QLinearConv", "com.microsoft.QLinearConv")
 def quantized_convolution(node: Node) -> Work:
     rescale = QUANTIZE.times(node.outputs[0].size)
@@ -133,6 +148,18 @@ def deformable_convolution(node: Node) -> Work:
     sampling = Ops(samples * (7 + (node.optional(4) is not None)))
     columns = share(node.input(0), samples)
     return _convolving(node, conv, node.optional(3), sampling)._replace(workspace_bytes=columns)
+
+
+@shape_rule("com.microsoft.CausalConvWithState")
+def causal_convolution_shapes(node: Node) -> Sequence[Tensor]:
+    source, filters = node.input(0), node.input(1)
+    reach = node.attrs.get("state_length") or (filters.shape[-1] - 1) * node.attrs.get("dilation", 1)
+    shape, state = source.shape, (*source.shape[:-1], reach)
+    if node.attrs.get("channels_last"):
+        shape = (*shape[:-1], node.attrs.get("input_channels") or shape[-1])
+        state = (shape[0], reach, *shape[2:])
+    updates = (shape[0], node.attrs.get("state_update_capacity", 0), filters.shape[0])
+    return [tensor(source.dtype, shape), carried_state(node, state), tensor(source.dtype, updates)]
 
 
 @rule("CausalConvWithState", "com.microsoft.CausalConvWithState")

@@ -4,17 +4,16 @@ from collections.abc import Mapping, Sequence
 from math import isfinite
 from numbers import Integral, Real
 
-from costmodel.errors import OptionError
-from costmodel.graph.dtypes import dtype_name
-from costmodel.graph.inference import RULE_ERRORS
-from costmodel.graph.node import Node
-from costmodel.graph.operator import Operator
-from costmodel.graph.program import Step
-from costmodel.graph.tensor import Shape
+from costmodel.common.errors import OptionError
+from costmodel.ir.node import Node
+from costmodel.ir.operator import Operator
+from costmodel.ir.program import Step
+from costmodel.ir.tensor import Shape, dtype_name
+from costmodel.ir.work import Kind, OpCost, UserRule, Work
 from costmodel.ops.control import stated_work
 from costmodel.ops.counting import work
+from costmodel.ops.inference import RULE_ERRORS
 from costmodel.ops.registry import work_of
-from costmodel.ops.work import Kind, OpCost, UserRule, Work
 
 
 class Costing:

@@ -1,14 +1,14 @@
 """What the families of rules share: default traffic, axes, and the cost of activations."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
-from costmodel.caveats import Caveat, Reason
-from costmodel.graph.dtypes import BITS
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape, Tensor
-from costmodel.ops.work import Kind, Work
+from costmodel.common.caveats import Caveat, Reason
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import BITS, Shape, Tensor, tensor
+from costmodel.ir.work import Kind, Work
 
 
 class Ops(NamedTuple):
@@ -154,3 +154,41 @@ def rough(node: Node, why: str) -> tuple[Caveat, ...]:
     """The caveat of a count that shapes alone do not settle."""
     fix = f"rules={{{node.op!r}: lambda node: OpCost(...)}}"
     return (Caveat(Reason.APPROXIMATE_WORK, f"{node.op} {why}", fix),)
+
+
+def same_shape(node: Node) -> Sequence[Tensor]:
+    """The shape rule of an operator whose output is like its first operand."""
+    source = node.input(0)
+    return [tensor(source.dtype, source.shape)]
+
+
+def contrib(names: str) -> list[str]:
+    """onnxruntime's own operators, from names with spaces between them."""
+    return [f"com.microsoft.{name}" for name in names.split()]
+
+
+def most_kept(node: Node, limit: int | None = None) -> tuple[Shape, int]:
+    """The most that can be kept of operand 0 along `axis`, or of its flattened form."""
+    x = node.input(0)
+    sizes, axis = (list(x.shape), node.attrs["axis"]) if "axis" in node.attrs else ([x.size], 0)
+    sizes[axis] = sizes[axis] if limit is None else min(sizes[axis], limit)
+    return tuple(sizes), sizes[axis]
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """numpy's rule, without its limit on the number of elements."""
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(sizes) - {1}
+        if len(stretched) > 1:
+            raise ValueError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        result.append(stretched.pop() if stretched else 1)
+    return tuple(reversed(result))
+
+
+def carried_state(node: Node, shape: Shape) -> Tensor:
+    """Like the past state in operand 3. Without one it is `shape`, for each kept position."""
+    if past := node.optional(3):
+        return tensor(past.dtype, past.shape)
+    window = node.attrs.get("state_window", 0)
+    return tensor(node.input(0).dtype, (window, *shape) if window else shape)

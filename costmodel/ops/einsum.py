@@ -2,11 +2,11 @@
 
 from math import prod
 
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Shape
+from costmodel.ir.work import Gemm, Kind, Work
 from costmodel.ops.counting import Ops, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Gemm, Kind, Work
+from costmodel.ops.rules import rule
 
 #: A label's size. The axes under an ellipsis are labelled by their distance from its end.
 Axes = dict[str, int]

@@ -3,21 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape, Tensor
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Shape, Tensor, tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     DEQUANTIZE,
     QUANTIZE,
     TANH_GELU,
     Ops,
+    broadcast,
+    contrib,
     first_only,
     flags,
+    same_shape,
     work,
 )
 from costmodel.ops.movement import view
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.onnx_reference import infer_with_onnx
+from costmodel.ops.rules import rule, shape_rule
 
 _SIMPLE = (
     "Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Equal Floor Greater GreaterOrEqual "
@@ -93,6 +97,25 @@ def mapping(
     )
 
 
+@shape_rule("com.microsoft.BiasSplitGelu")
+def halved_shapes(node: Node) -> Sequence[Tensor]:
+    source = node.input(0)
+    return [tensor(source.dtype, (*source.shape[:-1], source.shape[-1] // 2))]
+
+
+@shape_rule("GreaterOrEqual", "LessOrEqual")
+def comparison_shapes(node: Node) -> list[Tensor]:
+    """Defined only as functions before opset 16."""
+    as_less = Node("Less", "", 13, {}, node.inputs)
+    ((_, shape),) = infer_with_onnx(as_less, 1)
+    return [tensor("bool", tuple(size or 0 for size in shape or ()))]
+
+
+# Experiments of opsets 7 to 9 are in the standard's domain, but not in the standard.
+shape_rule("Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")(same_shape)
+shape_rule(*contrib("BiasAdd BiasGelu FastGelu Gelu QuickGelu QLinearLeakyRelu QLinearSigmoid"))(same_shape)
+
+
 @rule(*_PER_ELEMENT)
 def fixed_cost(node: Node) -> Work:
     return mapping(node, _PER_ELEMENT[node.qualified_op])
@@ -128,6 +151,11 @@ def fast_gelu(node: Node) -> Work:
     return mapping(node, TANH_GELU.plus(Ops(node.optional(1) is not None)))
 
 
+@shape_rule("CastLike")
+def cast_like_shapes(node: Node) -> list[Tensor]:
+    return [tensor(node.input(1).dtype, node.input(0).shape)]
+
+
 @rule("Cast", "CastLike")
 def cast(node: Node) -> Work:
     source = node.input(0)
@@ -136,12 +164,25 @@ def cast(node: Node) -> Work:
     return mapping(node, Ops(1), [source], ["cast"], partial=first_only(node, source.bytes))
 
 
+@shape_rule("Dropout")
+def dropout_shapes(node: Node) -> list[Tensor]:
+    """Before opset 10 the mask has the input's type, and onnx infers nothing for it."""
+    x = node.input(0)
+    return [tensor(x.dtype, x.shape), tensor("bool" if node.opset >= 10 else x.dtype, x.shape)]
+
+
 @rule("Dropout")
 def dropout(node: Node) -> Work:
     """Nothing at inference; in training mode a draw, a compare and a multiply."""
     if node.ints(2) == (1,):
         return mapping(node, Ops(2, 1), [node.input(0)])
     return view(node)
+
+
+@shape_rule("com.microsoft.QuantizeLinear")
+def quantize_shapes(node: Node) -> Sequence[Tensor]:
+    zero_point = node.optional(2)
+    return [tensor(zero_point.dtype if zero_point else "uint8", node.input(0).shape)]
 
 
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear", "Pack")
@@ -157,10 +198,25 @@ def dynamic_quantize(node: Node) -> Work:
     return work(node, Kind.ELEMENTWISE, ops, traits=["cast", "dynamic_quantization"])
 
 
+@shape_rule("com.microsoft.DequantizeLinear")
+def dequantize_shapes(node: Node) -> Sequence[Tensor]:
+    return [tensor(node.input(1).dtype, node.input(0).shape)]
+
+
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear", "DequantizePacked", "Unpack")
 def dequantize(node: Node) -> Work:
     result = node.outputs[0]
     return work(node, Kind.ELEMENTWISE, DEQUANTIZE.times(result.size), dtype=result.dtype, traits=["cast"])
+
+
+@shape_rule("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
+def quantized_pair_shapes(node: Node) -> Sequence[Tensor]:
+    return [tensor(node.input(0).dtype, broadcast(node.input(0).shape, node.input(3).shape))]
+
+
+@shape_rule("com.microsoft.QLinearWhere")
+def quantized_where_shapes(node: Node) -> Sequence[Tensor]:
+    return [tensor(node.input(1).dtype, broadcast(*(node.input(index).shape for index in (0, 1, 4))))]
 
 
 @rule(*_QUANTIZED_OPERANDS)

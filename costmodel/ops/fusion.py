@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from costmodel.graph.node import Node
-from costmodel.graph.program import Step, Value
-from costmodel.graph.tensor import Tensor
+from costmodel.ir.node import Node
+from costmodel.ir.program import Step, Value
+from costmodel.ir.tensor import Tensor
+from costmodel.ir.work import Work
 from costmodel.ops.counting import constant_bytes
-from costmodel.ops.work import Work
 
 
 def fuse(

@@ -1,11 +1,16 @@
 """Operators that read or write through indices. They touch the chosen elements, not the whole table."""
 
+from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.node import Node
-from costmodel.ops.counting import DEQUANTIZE, Ops, axis_of, bytes_of, checked_axis, share, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+import numpy as np
+
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Kind, Work
+from costmodel.ops.counting import DEQUANTIZE, Ops, axis_of, bytes_of, checked_axis, most_kept, share, work
+from costmodel.ops.onnx_reference import infer_with_onnx
+from costmodel.ops.rules import NeedsValue, rule, shape_rule
 
 
 def _gathering(node: Node, row: int) -> Work:
@@ -31,9 +36,28 @@ def gather_nd(node: Node) -> Work:
     return _gathering(node, prod(node.input(0).shape[indexed:]))
 
 
+@shape_rule("Compress")
+def compress_shapes(node: Node) -> list[Tensor]:
+    x, condition = node.input(0), node.input(1)
+    if condition.value is not None:
+        return [tensor(x.dtype, most_kept(node, int(np.count_nonzero(condition.value)))[0])]
+    raise NeedsValue([tensor(x.dtype, most_kept(node, condition.size)[0])])
+
+
 @rule("Compress")
 def compress(node: Node) -> Work:
     return gather(node) if "axis" in node.attrs else gather_elements(node)
+
+
+@shape_rule("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized_shapes(node: Node) -> Sequence[Tensor]:
+    table = node.input(0)
+    shape = list(table.shape)
+    if table.dtype == "uint8":
+        shape[node.attrs.get("quantize_axis", 1)] *= 8 // node.attrs.get("bits", 4)
+    axis = node.attrs.get("gather_axis", 0) % len(shape)
+    shape[axis : axis + 1] = node.input(1).shape
+    return [tensor(node.input(2).dtype, tuple(shape))]
 
 
 @rule("com.microsoft.GatherBlockQuantized")
@@ -77,6 +101,19 @@ def update_cache(node: Node) -> Work:
         in_place=True,
         traits=["scatter"],
     )
+
+
+@shape_rule("MaxUnpool")
+def max_unpool_shapes(node: Node) -> list[Tensor]:
+    """onnx's inference ignores the value of `output_shape`."""
+    x, stated = node.input(0), node.ints(2)
+    if stated is not None:
+        return [tensor(x.dtype, stated)]
+    ((_, shape),) = infer_with_onnx(Node(node.op, "", node.opset, node.attrs, node.inputs[:2]), 1)
+    default = [tensor(x.dtype, tuple(size or 1 for size in shape or x.shape))]
+    if node.optional(2):
+        raise NeedsValue(default)
+    return default
 
 
 @rule("MaxUnpool", "Col2Im")

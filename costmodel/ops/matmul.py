@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from costmodel.caveats import Caveat
-from costmodel.graph.contrib.products import oriented, product_shape
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape, Tensor
+from costmodel.common.caveats import Caveat
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import NAMES, Shape, Tensor, tensor
+from costmodel.ir.work import Gemm, Kind, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     DEQUANTIZE,
@@ -16,16 +16,35 @@ from costmodel.ops.counting import (
     SOFTMAX,
     TANH_GELU,
     Ops,
+    broadcast,
+    contrib,
     flags,
     fused_activation,
     product_types,
     rough,
+    same_shape,
     work,
 )
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Gemm, Kind, Work
+from costmodel.ops.rules import rule, shape_rule
 
 _INT8: dict[str, Any] = {"dtype": "int8", "weight_dtype": None}
+
+
+def product_shape(left: Shape, right: Shape) -> Shape:
+    """The shape of numpy's `left @ right`."""
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise ValueError(f"the inner sizes of {list(left)} and {list(right)} do not match")
+    columns = right[-1:] if len(right) > 1 else ()
+    return (*broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
+
+
+def oriented(node: Node, shape: Shape, side: str) -> Shape:
+    """Operand "A" or "B" of a product, after the transposes that the node's attributes ask for."""
+    if len(shape) < 2:
+        return shape
+    if node.attrs.get(f"transBatch{side}"):
+        shape = (*shape[1:-1], shape[0], shape[-1])
+    return (*shape[:-2], shape[-1], shape[-2]) if node.attrs.get(f"trans{side}") else shape
 
 
 def gemm_of(left: Shape, right: Shape) -> Gemm:
@@ -69,6 +88,23 @@ def _check_bias(bias: Tensor | None, result: Shape) -> None:
         raise ValueError(f"a bias of shape {list(bias.shape)} does not fit a product of shape {list(result)}")
 
 
+def _product_shapes(node: Node, right: Tensor, dtype: str) -> Sequence[Tensor]:
+    shape = product_shape(oriented(node, node.input(0).shape, "A"), oriented(node, right.shape, "B"))
+    return [tensor(dtype, shape)]
+
+
+@shape_rule("com.microsoft.FusedGemm", "com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+@shape_rule("com.microsoft.FusedMatMulActivation", "com.microsoft.GemmFastGelu")
+@shape_rule("com.microsoft.DynamicQuantizeMatMul")
+def fused_product_shapes(node: Node) -> Sequence[Tensor]:
+    return _product_shapes(node, node.input(1), node.input(0).dtype)
+
+
+@shape_rule("com.microsoft.GemmFloat8")
+def float8_product_shapes(node: Node) -> Sequence[Tensor]:
+    return _product_shapes(node, node.input(1), NAMES[node.attrs.get("dtype", 1)])
+
+
 @rule("MatMul", "Gemm", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")
 @rule("com.microsoft.TransposeMatMul", "com.microsoft.FusedMatMulActivation", "com.microsoft.GemmFloat8")
 def matmul(node: Node) -> Work:
@@ -78,6 +114,12 @@ def matmul(node: Node) -> Work:
 @rule("com.microsoft.GemmFastGelu")
 def gemm_fast_gelu(node: Node) -> Work:
     return _product(node, node.input(1), node.optional(2), TANH_GELU, ["activation"])
+
+
+@shape_rule("com.microsoft.MatMulInteger16")
+def integer_product_shapes(node: Node) -> Sequence[Tensor]:
+    unsigned = node.input(0).dtype == node.input(1).dtype == "uint16"
+    return _product_shapes(node, node.input(1), "uint32" if unsigned else "int32")
 
 
 @rule("MatMulInteger", "com.microsoft.MatMulInteger16")
@@ -90,10 +132,21 @@ def quantized_matmul(node: Node) -> Work:
     return _product(node, node.input(3), each=QUANTIZE, traits=["quantized"])
 
 
+@shape_rule("com.microsoft.QGemm")
+def quantized_gemm_shapes(node: Node) -> Sequence[Tensor]:
+    zero_point = node.optional(8)
+    return _product_shapes(node, node.input(3), zero_point.dtype if zero_point else "float32")
+
+
 @rule("com.microsoft.QGemm")
 def quantized_gemm(node: Node) -> Work:
     rescale = QUANTIZE if node.optional(7) else DEQUANTIZE
     return _product(node, node.input(3), node.optional(6), rescale, ["quantized"])
+
+
+@shape_rule("com.microsoft.MatMulIntegerToFloat")
+def integer_product_to_float_shapes(node: Node) -> Sequence[Tensor]:
+    return _product_shapes(node, node.input(1), node.input(2).dtype)
 
 
 @rule("com.microsoft.MatMulIntegerToFloat")
@@ -108,6 +161,12 @@ def dynamic_quantize_matmul(node: Node) -> Work:
     size = node.input(0).size
     quantising = QUANTIZE.plus(Ops(2)).times(size)
     return product._replace(simple_ops=product.simple_ops + quantising.simple, workspace_bytes=size)
+
+
+@shape_rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
+def packed_product_shapes(node: Node) -> Sequence[Tensor]:
+    left = node.input(0)
+    return [tensor(left.dtype, product_shape(left.shape, (node.attrs["K"], node.attrs["N"])))]
 
 
 @rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
@@ -157,6 +216,9 @@ def grouped_matmul(node: Node) -> Work:
     )
 
 
+shape_rule(*contrib("MoE QMoE Inverse"))(same_shape)
+
+
 @rule("com.microsoft.MoE", "com.microsoft.QMoE")
 def mixture_of_experts(node: Node) -> Work:
     """Each token goes through the MLPs of `k` experts."""
@@ -189,6 +251,12 @@ def factorise(node: Node) -> Work:
     matrices = node.input(0)
     operations = 2 * matrices.size * matrices.shape[-1] // (3 if node.op == "Det" else 1)
     return work(node, Kind.OTHER, Ops(operations), elements=matrices.size)
+
+
+@shape_rule("com.microsoft.CDist")
+def distances_shapes(node: Node) -> Sequence[Tensor]:
+    left = node.input(0)
+    return [tensor(left.dtype, product_shape(left.shape, node.input(1).shape[::-1]))]
 
 
 @rule("com.microsoft.CDist")

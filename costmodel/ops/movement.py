@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape
+import numpy as np
+
+from costmodel.ir.node import Node
+from costmodel.ir.stored_tensors import describe, known_tensor, small_value, stored_tensor
+from costmodel.ir.tensor import Shape, Tensor, tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.counting import (
     DEQUANTIZE,
     QUANTIZE,
@@ -14,17 +18,51 @@ from costmodel.ops.counting import (
     contiguous_run,
     first_only,
     flags,
+    same_shape,
     work,
 )
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.images import image_of, image_result
+from costmodel.ops.rules import NeedsValue, rule, shape_rule
+
+_CONSTANT_TYPES = {"int": "int64", "float": "float32", "string": "string"}
+
+
+@shape_rule("com.microsoft.ExpandDims")
+def expand_dims_shapes(node: Node) -> Sequence[Tensor]:
+    source, axes = node.input(0), node.ints(1)
+    axis = axes[0] % (len(source.shape) + 1) if axes else 0
+    outputs = [tensor(source.dtype, (*source.shape[:axis], 1, *source.shape[axis:]))]
+    if not axes:
+        raise NeedsValue(outputs)
+    return outputs
+
+
+@shape_rule("Identity")
+def identity_shapes(node: Node) -> list[Tensor]:
+    return [node.input(0)]
 
 
 @rule("Identity", "Flatten", "Squeeze", "Unsqueeze", "BitCast", "com.microsoft.ExpandDims")
-@rule("OptionalGetElement", "SequenceAt", "SequenceErase")
 def view(node: Node) -> Work:
     """The output is the first operand's memory under another description."""
     return work(node, Kind.VIEW, partial=first_only(node, 0), writes=(0,) * len(node.outputs), in_place=True)
+
+
+@shape_rule("Reshape")
+def reshape_shapes(node: Node) -> list[Tensor]:
+    """onnx's inference does not check that the elements add up."""
+    x, target = node.input(0), node.ints(1)
+    if target is None:
+        rank = min(node.input(1).size, 64)
+        same_rank = rank == len(x.shape)
+        raise NeedsValue([tensor(x.dtype, x.shape if same_rank else (*(1,) * (rank - 1), x.size)[-rank:])])
+    copies = not node.attrs.get("allowzero")
+    sizes = [x.shape[axis] if size == 0 and copies else size for axis, size in enumerate(target)]
+    if sizes.count(-1) == 1 and (rest := -prod(sizes)) > 0:
+        sizes[sizes.index(-1)] = x.size // rest
+    if prod(sizes) != x.size or min(sizes, default=0) < 0:
+        raise ValueError(f"{x.size} elements cannot take the shape {list(target)}")
+    return [tensor(x.dtype, tuple(sizes))]
 
 
 @rule("Reshape")
@@ -38,12 +76,29 @@ def reshape(node: Node) -> Work:
     return view(node)
 
 
-@rule("Optional")
-def optional(node: Node) -> Work:
-    return view(node) if node.optional(0) else description(node)
+@shape_rule("Constant")
+def constant_shapes(node: Node) -> list[Tensor]:
+    if len(node.attrs) != 1:
+        raise ValueError("a Constant needs exactly one value attribute")
+    ((name, held),) = node.attrs.items()
+    if name == "value":
+        return [stored_tensor(*describe(held), small_value(held))]
+    value = np.asarray(held)
+    return [stored_tensor(_CONSTANT_TYPES[name.removeprefix("value_").rstrip("s")], value.shape, value)]
 
 
-@rule("Shape", "Size", "SequenceLength", "SequenceEmpty", "OptionalHasElement", "Constant")
+@shape_rule("Shape")
+def shape_as_value(node: Node) -> list[Tensor]:
+    sizes = node.input(0).shape[node.attrs.get("start", 0) : node.attrs.get("end")]
+    return [known_tensor("int64", np.array(sizes, dtype=np.int64))]
+
+
+@shape_rule("Size")
+def size_as_value(node: Node) -> list[Tensor]:
+    return [known_tensor("int64", np.array(node.input(0).size, dtype=np.int64))]
+
+
+@rule("Shape", "Size", "Constant")
 def description(node: Node) -> Work:
     """Known without touching any tensor's elements."""
     return work(node, Kind.OTHER, partial=first_only(node, 0), writes=(0,) * len(node.outputs), elements=0)
@@ -86,6 +141,19 @@ def shuffle_pixels(node: Node) -> Work:
     return work(node, Kind.TRANSPOSE, row=1)
 
 
+@shape_rule("com.microsoft.nchwc.ReorderInput")
+def reorder_input_shapes(node: Node) -> Sequence[Tensor]:
+    """Pads the channels to a block. The file does not say which: this is AVX2's, the smallest."""
+    source = node.input(0)
+    batch, channels, space = image_of(node, source)
+    return [tensor(source.dtype, (batch, -(-channels // 8) * 8, *space))]
+
+
+@shape_rule("com.microsoft.nchwc.ReorderOutput")
+def reorder_output_shapes(node: Node) -> Sequence[Tensor]:
+    return image_result(node, node.attrs["channels"], node.input(0).shape[2:])
+
+
 @rule("com.microsoft.nchwc.ReorderInput", "com.microsoft.nchwc.ReorderOutput")
 def reorder(node: Node) -> Work:
     return work(node, Kind.TRANSPOSE, row=1, traits=flags(reorder=True, to_blocked=node.op == "ReorderInput"))
@@ -94,6 +162,15 @@ def reorder(node: Node) -> Work:
 @rule("Concat")
 def concat(node: Node) -> Work:
     return work(node, Kind.COPY, row=prod(node.outputs[0].shape[axis_of(node, 1) :]) // len(node.inputs))
+
+
+@shape_rule("com.microsoft.QLinearConcat")
+def quantized_concat_shapes(node: Node) -> Sequence[Tensor]:
+    """After the output's scale and zero point come a tensor, a scale and a zero point for each part."""
+    parts = [node.input(index).shape for index in range(2, len(node.inputs), 3)]
+    shape, axis = list(parts[0]), node.attrs["axis"]
+    shape[axis] = sum(part[axis] for part in parts)
+    return [tensor(node.input(1).dtype, tuple(shape))]
 
 
 @rule("com.microsoft.QLinearConcat")
@@ -109,6 +186,15 @@ def split(node: Node) -> Work:
     source = node.input(0)
     row = prod(source.shape[axis_of(node, 0) :]) // len(node.outputs)
     return work(node, Kind.COPY, partial=first_only(node, source.bytes), elements=source.size, row=row)
+
+
+@shape_rule("Crop")
+def crop_shapes(node: Node) -> Sequence[Tensor]:
+    _, channels, height, width = node.input(0).shape
+    left, top, right, bottom = node.attrs["border"]
+    return image_result(
+        node, channels, node.attrs.get("scale") or (height - top - bottom, width - left - right)
+    )
 
 
 @rule("Slice", "CenterCropPad", "Crop")
@@ -143,13 +229,32 @@ def expand(node: Node) -> Work:
     )
 
 
+@shape_rule("com.microsoft.RemovePadding")
+def remove_padding_shapes(node: Node) -> Sequence[Tensor]:
+    source, counts = node.input(0), node.ints(1)
+    batch, length, width = source.shape
+    tokens = tensor(source.dtype, (batch * length if counts is None else sum(counts), width))
+    outputs = [tokens, *(tensor("int32", shape) for shape in ((batch, length), (batch + 1,), (1,)))]
+    if counts is None:
+        raise NeedsValue(outputs)
+    return outputs
+
+
+@shape_rule("com.microsoft.RestorePadding")
+def restore_padding_shapes(node: Node) -> Sequence[Tensor]:
+    tokens = node.input(0)
+    return [tensor(tokens.dtype, (*node.input(1).shape, tokens.shape[-1]))]
+
+
+shape_rule("com.microsoft.Trilu", "MemcpyFromHost", "MemcpyToHost")(same_shape)
+
+
 @rule("Trilu", "com.microsoft.Trilu", "ReverseSequence")
 @rule("com.microsoft.RemovePadding", "com.microsoft.RestorePadding")
 def copy_by_rows(node: Node) -> Work:
     return work(node, Kind.COPY, row=prod(node.input(0).shape[-1:]))
 
 
-@rule("SequenceConstruct", "SequenceInsert", "SplitToSequence", "ConcatFromSequence")
 @rule("MemcpyFromHost", "MemcpyToHost")
 def copy(node: Node) -> Work:
     return work(node, Kind.COPY)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from costmodel.graph.contrib.windows import image_of
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Tensor
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     DEQUANTIZE,
@@ -15,14 +15,17 @@ from costmodel.ops.counting import (
     SOFTMAX,
     Ops,
     axis_of,
+    broadcast,
     checked_axis,
+    contrib,
     extent,
     flags,
+    same_shape,
     share,
     work,
 )
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.images import image_of
+from costmodel.ops.rules import rule, shape_rule
 
 #: Sum, centre, square, sum, normalise, scale.
 _STANDARDIZE = 6
@@ -59,6 +62,13 @@ def batch_norm(node: Node) -> Work:
     return work(node, Kind.ELEMENTWISE, Ops(2 * source.size), row=row, in_place=True, traits=traits)
 
 
+@shape_rule("SimplifiedLayerNormalization")
+def rms_norm_shapes(node: Node) -> Sequence[Tensor]:
+    shape = node.input(0).shape
+    kept = shape[: node.attrs.get("axis", -1)]
+    return [tensor(node.input(1).dtype, shape), tensor("float32", kept + (1,) * (len(shape) - len(kept)))]
+
+
 @rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_norm(node: Node) -> Work:
     shape, scale = node.input(0).shape, node.input(1)
@@ -69,6 +79,14 @@ def layer_norm(node: Node) -> Work:
     return _normalizing(node, prod(shape[axis_of(node, -1) :]), each, flags(rms=rms, bias=bias))
 
 
+@shape_rule("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_norm_shapes(node: Node) -> Sequence[Tensor]:
+    source = node.input(0)
+    result = tensor(source.dtype, broadcast(source.shape, node.input(1).shape))
+    statistic = tensor("float32", (*source.shape[:-1], 1))
+    return [result, statistic, statistic, result]
+
+
 @rule("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
 def skip_layer_norm(node: Node) -> Work:
     rms, row = "Simplified" in node.op, node.input(0).shape[-1]
@@ -76,6 +94,14 @@ def skip_layer_norm(node: Node) -> Work:
     biases = sum(operand is not None for operand in node.inputs[3:])
     each = (_RMS if rms else _STANDARDIZE) + 1 + biases
     return _normalizing(node, row, each, flags(rms=rms, residual=True, bias=biases))
+
+
+@shape_rule("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
+def embed_norm_shapes(node: Node) -> Sequence[Tensor]:
+    ids, words = node.input(0), node.input(2)
+    dtype = node.input(8).dtype if node.op.startswith("Q") else words.dtype
+    result = tensor(dtype, (*ids.shape, words.shape[-1]))
+    return [result, tensor("int32", ids.shape[:1]), result]
 
 
 @rule("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
@@ -102,9 +128,18 @@ def _group_row(node: Node, groups: int) -> int:
     return image.channels // groups * prod(image.space)
 
 
+shape_rule("GroupNormalization", "MeanVarianceNormalization", *contrib("GroupNorm GatedRMSNorm"))(same_shape)
+
+
 @rule("GroupNormalization")
 def group_norm(node: Node) -> Work:
     return _normalizing(node, _group_row(node, node.attrs["num_groups"]), _STANDARDIZE + 1, ["bias"])
+
+
+@shape_rule("com.microsoft.SkipGroupNorm")
+def skip_group_norm_shapes(node: Node) -> Sequence[Tensor]:
+    """The result, and the sum before it."""
+    return [*same_shape(node)] * 2
 
 
 @rule("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
@@ -146,6 +181,9 @@ def local_response_norm(node: Node) -> Work:
     window = node.attrs["size"]
     ops = Ops(2 * window + 3, 2).times(node.input(0).size)
     return work(node, Kind.NORM, ops, row=window, traits=["strided"])
+
+
+shape_rule(*contrib("BiasSoftmax QLinearSoftmax"))(same_shape)
 
 
 @rule("Softmax", "LogSoftmax", "Hardmax", "com.microsoft.QLinearSoftmax")

@@ -1,14 +1,14 @@
 """Pools over a window or over the whole image."""
 
+from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.contrib.windows import image_of
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape
-from costmodel.ops.convolution import layout_traits
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Shape, Tensor
+from costmodel.ir.work import Conv, Kind, Work
 from costmodel.ops.counting import QUANTIZE, Ops, flags, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Conv, Kind, Work
+from costmodel.ops.images import image_of, image_result, layout_traits, window_places
+from costmodel.ops.rules import rule, shape_rule
 
 
 def _pooling(node: Node, kernel: Shape, elements: int) -> Work:
@@ -29,10 +29,24 @@ def _pooling(node: Node, kernel: Shape, elements: int) -> Work:
     return work(node, Kind.POOL, ops, conv=geometry, row=window, elements=elements, traits=traits)
 
 
+@shape_rule("com.microsoft.NhwcMaxPool", "com.microsoft.QLinearAveragePool")
+@shape_rule("com.microsoft.nchwc.MaxPool", "com.microsoft.nchwc.AveragePool")
+def pool_shapes(node: Node) -> Sequence[Tensor]:
+    image = image_of(node, node.input(0))
+    return image_result(node, image.channels, window_places(node, image.space, node.attrs["kernel_shape"]))
+
+
 @rule("MaxPool", "AveragePool", "LpPool", "com.microsoft.NhwcMaxPool", "com.microsoft.QLinearAveragePool")
 @rule("com.microsoft.nchwc.MaxPool", "com.microsoft.nchwc.AveragePool")
 def pool(node: Node) -> Work:
     return _pooling(node, tuple(node.attrs["kernel_shape"]), node.outputs[0].size)
+
+
+@shape_rule("com.microsoft.QLinearGlobalAveragePool")
+@shape_rule("com.microsoft.nchwc.GlobalMaxPool", "com.microsoft.nchwc.GlobalAveragePool")
+def global_pool_shapes(node: Node) -> Sequence[Tensor]:
+    image = image_of(node, node.input(0))
+    return image_result(node, image.channels, (1,) * len(image.space))
 
 
 @rule("GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool", "com.microsoft.QLinearGlobalAveragePool")

@@ -1,9 +1,12 @@
 """Recurrences: one product over all the inputs, then one a time step with the state."""
 
-from costmodel.graph.node import Node
-from costmodel.ops.counting import Ops, flags, product_types, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Gemm, Kind, Work
+from collections.abc import Sequence
+
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Gemm, Kind, Work
+from costmodel.ops.counting import Ops, carried_state, flags, product_types, work
+from costmodel.ops.rules import rule, shape_rule
 
 #: A cell's gates, and its arithmetic for each hidden unit besides the products and biases.
 _CELLS = {
@@ -12,6 +15,14 @@ _CELLS = {
     "LSTM": (4, Ops(14, 5)),
     "DynamicQuantizeLSTM": (4, Ops(22, 5)),
 }
+
+
+@shape_rule("com.microsoft.DynamicQuantizeLSTM")
+def quantized_lstm_shapes(node: Node) -> Sequence[Tensor]:
+    source = node.input(0)
+    steps, batch, _ = source.shape
+    state = (node.input(1).shape[0], batch, node.attrs["hidden_size"])
+    return [tensor(source.dtype, shape) for shape in ((steps, *state), state, state)]
 
 
 @rule("RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM")
@@ -45,6 +56,15 @@ def recurrence(node: Node) -> Work:
         traits=flags(bias=bias, quantized=quantized, dynamic_quantization=quantized),
         **product_types(node.input(1 if quantized else 0), node.input(1)),
     )
+
+
+@shape_rule("com.microsoft.LinearAttention")
+def linear_attention_shapes(node: Node) -> Sequence[Tensor]:
+    query, heads, kv_heads = node.input(0), node.attrs["q_num_heads"], node.attrs["kv_num_heads"]
+    batch, steps, width = query.shape
+    key, value = width // heads, node.input(2).shape[-1] // kv_heads
+    result = tensor(query.dtype, (batch, steps, max(heads, kv_heads) * value))
+    return [result, carried_state(node, (batch, kv_heads, key, value))]
 
 
 @rule("LinearAttention", "com.microsoft.LinearAttention")

@@ -1,9 +1,12 @@
 """Reductions, running sums, sorting and selection."""
 
+from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape
+from costmodel.ir.node import Node
+from costmodel.ir.stored_tensors import known_tensor
+from costmodel.ir.tensor import Shape, Tensor, tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.counting import (
     QUANTIZE,
     SOFTMAX,
@@ -14,11 +17,12 @@ from costmodel.ops.counting import (
     first_only,
     flags,
     log2_ceil,
+    most_kept,
     rough,
     work,
 )
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.onnx_reference import evaluate, is_computable
+from costmodel.ops.rules import NeedsValue, rule, shape_rule
 
 #: The cost for each element read, and for each result.
 _REDUCTIONS = {
@@ -42,6 +46,15 @@ def _lie_apart(shape: Shape, axes: tuple[int, ...]) -> bool:
     """Whether an axis that is kept lies inside one that is reduced."""
     reduced = {checked_axis(axis, shape) for axis in axes}
     return any(size > 1 and axis not in reduced for axis, size in enumerate(shape) if axis > min(reduced))
+
+
+@shape_rule("com.microsoft.QLinearReduceMean")
+def quantized_mean_shapes(node: Node) -> Sequence[Tensor]:
+    source = node.input(0)
+    axes = range(len(source.shape))
+    reduced = {axes[axis] for axis in node.attrs.get("axes") or axes}
+    kept = axes if node.attrs.get("keepdims", 1) else [axis for axis in axes if axis not in reduced]
+    return [tensor(source.dtype, tuple(1 if axis in reduced else source.shape[axis] for axis in kept))]
 
 
 @rule(*(f"com.microsoft.{op}" if op.startswith("QLinear") else op for op in _REDUCTIONS))
@@ -85,16 +98,42 @@ def top_k(node: Node) -> Work:
     return work(node, Kind.REDUCE, Ops(compares), elements=source.size, row=row, traits=["max", "sort"])
 
 
+def _computed_or_bounded(node: Node, bounds: list[Tensor]) -> list[Tensor]:
+    values = evaluate(node, len(bounds)) if is_computable(node) else None
+    if values is None:
+        raise NeedsValue(bounds)
+    return [known_tensor(bound.dtype, value, False) for bound, value in zip(bounds, values, strict=True)]
+
+
+@shape_rule("Unique")
+def unique_shapes(node: Node) -> list[Tensor]:
+    shape, length = most_kept(node)
+    return _computed_or_bounded(node, [tensor(node.input(0).dtype, shape), *[tensor("int64", (length,))] * 3])
+
+
 @rule("Unique")
 def unique(node: Node) -> Work:
     size = node.input(0).size
     return work(node, Kind.OTHER, Ops(size * log2_ceil(size)), elements=size, traits=["sort"])
 
 
+@shape_rule("NonZero")
+def non_zero_shapes(node: Node) -> list[Tensor]:
+    x = node.input(0)
+    return _computed_or_bounded(node, [tensor("int64", (max(len(x.shape), 1), x.size))])
+
+
 @rule("NonZero")
 def non_zero(node: Node) -> Work:
     size = node.input(0).size
     return work(node, Kind.REDUCE, Ops(size), elements=size)
+
+
+@shape_rule("NonMaxSuppression")
+def non_max_suppression_shapes(node: Node) -> list[Tensor]:
+    batch, classes, boxes = node.input(1).shape
+    (most,) = node.ints(2) or (boxes if node.optional(2) else 0,)
+    raise NeedsValue([tensor("int64", (batch * classes * max(min(most, boxes), 0), 3))])
 
 
 @rule("NonMaxSuppression")

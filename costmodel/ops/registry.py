@@ -29,8 +29,9 @@ The traits that rules set, for time models to read:
     opaque          the user gave FLOPs and bytes, and the arithmetic may run at the device's peak
 """
 
-from costmodel.caveats import Caveat, Reason
-from costmodel.graph.node import Node
+from costmodel.common.caveats import Caveat, Reason
+from costmodel.ir.node import Node
+from costmodel.ir.work import Kind, Work
 from costmodel.ops import (  # noqa: F401
     attention,
     control,
@@ -45,13 +46,13 @@ from costmodel.ops import (  # noqa: F401
     recurrent,
     reduction,
     sampling,
+    sequences,
     signal,
 )
 from costmodel.ops.counting import work
-from costmodel.ops.rule_table import RULES, rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.rules import RULES, SHAPE_RULES
 
-__all__ = ["RULES", "rule", "work_of"]
+__all__ = ["RULES", "SHAPE_RULES", "work_of"]
 
 
 def work_of(node: Node) -> Work:

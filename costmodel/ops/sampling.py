@@ -1,10 +1,13 @@
 """Operators that sample an image at new positions."""
 
-from costmodel.graph.node import Node
-from costmodel.ops.convolution import layout_traits
+from collections.abc import Sequence
+
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.counting import Ops, first_only, rough, share, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.images import image_result, layout_traits
+from costmodel.ops.rules import rule, shape_rule
 
 #: The neighbours that a mode blends along one axis.
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
@@ -28,6 +31,13 @@ def _touched(node: Node, taps: int) -> int:
     return min(source.bytes, share(source, node.outputs[0].size * taps))
 
 
+@shape_rule("com.microsoft.nchwc.Upsample")
+def upsample_shapes(node: Node) -> Sequence[Tensor]:
+    source = node.input(0)
+    sizes = zip(source.shape, node.attrs["scales"], strict=True)
+    return [tensor(source.dtype, tuple(size * scale for size, scale in sizes))]
+
+
 @rule("Resize", "Upsample", "com.microsoft.nchwc.Upsample")
 def resize(node: Node) -> Work:
     source, result, mode = node.input(0), node.outputs[0], _mode(node, "nearest")
@@ -45,6 +55,11 @@ def resize(node: Node) -> Work:
         row=taps,
         traits=[mode, *layout_traits(node)],
     )
+
+
+@shape_rule("com.microsoft.GridSample")
+def grid_sample_shapes(node: Node) -> Sequence[Tensor]:
+    return image_result(node, node.input(0).shape[1], node.input(1).shape[1:-1])
 
 
 @rule("GridSample", "com.microsoft.GridSample")

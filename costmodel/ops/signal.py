@@ -1,9 +1,17 @@
 """Fourier transforms, windows and filter banks."""
 
-from costmodel.graph.node import Node
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.counting import Ops, checked_axis, first_only, log2_ceil, work
-from costmodel.ops.rule_table import rule
-from costmodel.ops.work import Kind, Work
+from costmodel.ops.rules import NeedsValue, rule, shape_rule
+
+_GENERATED = {
+    "HannWindow": Ops(3, 1),
+    "HammingWindow": Ops(3, 1),
+    "BlackmanWindow": Ops(6, 2),
+    "MelWeightMatrix": Ops(2),
+}
 
 
 def _transforms(node: Node, count: int, length: int) -> Work:
@@ -24,6 +32,21 @@ def dft(node: Node) -> Work:
     return _transforms(node, result.size // max(result.shape[axis] * result.shape[-1], 1), length)
 
 
+@shape_rule("STFT")
+def stft_shapes(node: Node) -> list[Tensor]:
+    """onnxruntime also takes a real signal without its last axis, and exported models rely on that."""
+    signal, window = node.input(0), node.optional(2)
+    batch, samples = signal.shape[:2]
+    step, stated = node.ints(1), node.ints(3)
+    (length,) = stated or (window.size if window else samples,)
+    frames = (samples - length) // step[0] + 1 if step else 1
+    bins = length // 2 + 1 if node.attrs.get("onesided", 1) else length
+    spectrum = [tensor(signal.dtype, (batch, frames, bins, 2))]
+    if step is None or (node.optional(3) and not (stated or window)):
+        raise NeedsValue(spectrum)
+    return spectrum
+
+
 @rule("STFT")
 def stft(node: Node) -> Work:
     batch, frames, bins, _ = node.outputs[0].shape
@@ -31,14 +54,6 @@ def stft(node: Node) -> Work:
     from_bins = 2 * (bins - 1) if node.attrs.get("onesided", 1) else bins
     length = window.size if window else (node.ints(3) or (from_bins,))[0]
     return _transforms(node, batch * frames, length)
-
-
-_GENERATED = {
-    "HannWindow": Ops(3, 1),
-    "HammingWindow": Ops(3, 1),
-    "BlackmanWindow": Ops(6, 2),
-    "MelWeightMatrix": Ops(2),
-}
 
 
 @rule(*_GENERATED)

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, Unpack
 
-from costmodel.errors import OptionError
+from costmodel.common.errors import OptionError
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.options import Options, read_options, whole
 from costmodel.estimator.result import Estimate
-from costmodel.estimator.sources import listing_of
-from costmodel.graph.dtypes import BITS
+from costmodel.estimator.sources import checked_graph_of
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.spec import Device
+from costmodel.ir.tensor import BITS
 from costmodel.planning.largest_batch import max_batch
 from costmodel.zoo.decoder_config import ConfigLike, DecoderConfig, read_config
 from costmodel.zoo.language_model import decoder
@@ -69,7 +69,7 @@ class LlmEstimate:
         return data | {"notes": list(self.notes)}
 
     def __str__(self) -> str:
-        from costmodel.reports.generation_text import generation_text
+        from costmodel.reports.text.generation import generation_text
 
         return generation_text(self)
 
@@ -95,7 +95,7 @@ def estimate_llm(
     prompt, generate = whole("prompt", prompt, 1), whole("generate", generate, 1)
     batch, weights = settings.bindings.batch or 1, model.weight_format(weight_bits, block_size)
     dtype = settings.dtype or _usual_dtype(model, spec, weights.bits)
-    graph = listing_of(decoder(model, weight_bits=weight_bits, block_size=block_size, dtype=dtype))
+    graph = checked_graph_of(decoder(model, weight_bits=weight_bits, block_size=block_size, dtype=dtype))
 
     options.update({"dtype": None, "batch": None})  # the graph has its dtype, and each step its batch
     estimator = Estimator(spec, **options)

@@ -8,12 +8,12 @@ from math import inf
 from numbers import Real
 from typing import Any, Literal, Unpack
 
-from costmodel.errors import GraphError, OptionError
+from costmodel.common.errors import GraphError, OptionError
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.options import Options, read_bindings, whole
 from costmodel.estimator.result import Estimate
-from costmodel.estimator.sources import GraphLike, listing_of
-from costmodel.graph.definition import Listing
+from costmodel.estimator.sources import GraphLike, checked_graph_of
+from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
 
@@ -56,7 +56,7 @@ class LargestBatch(int):
 
 
 def max_batch(
-    graph: GraphLike | Listing,
+    graph: GraphLike | CheckedGraph,
     device: DeviceLike | Cluster,
     *,
     dim: str = "batch",
@@ -70,12 +70,12 @@ def max_batch(
     """
     limit_s = _checked_limit(latency_s)
     step = whole("step", step, 1)
-    estimator, listing = Estimator(device, **options), listing_of(graph)
-    binding = _binding(listing, dim, options)
+    estimator, checked = Estimator(device, **options), checked_graph_of(graph)
+    binding = _binding(checked, dim, options)
 
     def estimate_at(steps: int) -> Estimate:
         try:
-            return estimator.estimate(listing, **binding(steps * step))
+            return estimator.estimate(checked, **binding(steps * step))
         except GraphError as error:
             hint = "If the graph takes only multiples of some size, give that as step=."
             raise GraphError(f"At {dim}={steps * step}: {error} {hint}") from error
@@ -104,14 +104,14 @@ def _checked_limit(latency_s: object) -> float:
     return float(latency_s)
 
 
-def _binding(listing: Listing, dim: str, options: Options) -> Callable[[int], Options]:
+def _binding(checked: CheckedGraph, dim: str, options: Options) -> Callable[[int], Options]:
     """From a size to the options that bind it."""
     bindings = read_bindings(options)
     if not isinstance(dim, str):
         raise OptionError(f"dim is the name of a dimension, not {dim!r:.60}.")
     if dim in bindings.dims or (dim == "batch" and bindings.batch is not None):
         raise OptionError(f"{dim!r} is what max_batch looks for, so leave it out of batch= and dims=.")
-    if dim == "batch" and not any(dim in (source.shape or ()) for source in listing.sources):
+    if dim == "batch" and not any(dim in (source.shape or ()) for source in checked.sources):
         return lambda size: {"batch": size}
     return lambda size: {"dims": {**bindings.dims, dim: size}}
 

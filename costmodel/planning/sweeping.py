@@ -13,25 +13,24 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import networkx as nx
 
-from costmodel.errors import CostModelError, OptionError
-from costmodel.estimator.sources import GraphLike, listing_of
-from costmodel.graph.definition import Listing
-from costmodel.graph.names import UniqueNames
+from costmodel.common.errors import CostModelError, OptionError
+from costmodel.common.names import UniqueNames
+from costmodel.common.progress import progress_bar
+from costmodel.estimator.sources import GraphLike, checked_graph_of
+from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.prices import hourly_prices
 from costmodel.hardware.spec import Device
-from costmodel.planning.dispatch import Share, run_here, run_on
-from costmodel.planning.grid import Grid, is_many, listed
-from costmodel.planning.points import Failure, Outcome, Point
-from costmodel.planning.progress import progress_bar
-from costmodel.planning.table import Row, tabulate
+from costmodel.planning.executors import Share, run_here, run_on
+from costmodel.planning.option_grid import Grid, is_many, listed
+from costmodel.planning.points import Failure, Outcome, Point, Row, tabulate
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Opened = TypeVar("Opened", Listing, Device | Cluster)
+Opened = TypeVar("Opened", CheckedGraph, Device | Cluster)
 
 
 def sweep(
@@ -51,14 +50,14 @@ def sweep(
     `error`, unless the same wrong argument fails them all. After Ctrl-C the table has the finished rows.
     """
     specs = _opened("devices", devices, _device)
-    listings = _opened("graphs", graphs, listing_of)
+    checked_graphs = _opened("graphs", graphs, checked_graph_of)
     usable = {label: spec for label, spec in specs.items() if not isinstance(spec, Failure)}
     hourly = None if prices is None or not usable else hourly_prices(prices, usable)
-    grid = Grid(options, points, _scalars(listings.values()))
-    option_sets = grid.option_sets(repeats=len(listings) * len(specs))
+    grid = Grid(options, points, _scalars(checked_graphs.values()))
+    option_sets = grid.option_sets(repeats=len(checked_graphs) * len(specs))
 
-    cases: list[tuple[str, str, dict[str, Any]]] = list(product(listings, specs, option_sets))
-    outcomes, shares = _shared_out(list(listings.values()), list(specs.values()), option_sets)
+    cases: list[tuple[str, str, dict[str, Any]]] = list(product(checked_graphs, specs, option_sets))
+    outcomes, shares = _shared_out(list(checked_graphs.values()), list(specs.values()), option_sets)
     interrupted = _run(shares, executor, outcomes, progress)
     if not interrupted:
         _raise_if_hopeless(outcomes.values())
@@ -94,7 +93,7 @@ def _opened(what: str, given: Any, open_one: Callable[[Any], Opened]) -> dict[st
     return {unique.claim(label): item for label, item in zip(labels, items, strict=True)}
 
 
-def _labels(sources: Sequence[Any], items: Sequence[Listing | Device | Cluster | Failure]) -> list[str]:
+def _labels(sources: Sequence[Any], items: Sequence[CheckedGraph | Device | Cluster | Failure]) -> list[str]:
     """Files of one name, such as two exports called model.onnx, go by their paths."""
     paths = [str(source) if isinstance(source, str | os.PathLike) else None for source in sources]
     names = []
@@ -109,31 +108,31 @@ def _labels(sources: Sequence[Any], items: Sequence[Listing | Device | Cluster |
     return [path if path and counts[name] > 1 else name for name, path in zip(names, paths, strict=True)]
 
 
-def _scalars(listings: Iterable[Listing | Failure]) -> set[str]:
-    sources = (source for item in listings if isinstance(item, Listing) for source in item.sources)
+def _scalars(checked_graphs: Iterable[CheckedGraph | Failure]) -> set[str]:
+    sources = (source for item in checked_graphs if isinstance(item, CheckedGraph) for source in item.sources)
     return {s.tensor for s in sources if s.shape is not None and all(size == 1 for size in s.shape)}
 
 
 def _shared_out(
-    listings: Sequence[Listing | Failure],
+    checked_graphs: Sequence[CheckedGraph | Failure],
     specs: Sequence[Device | Cluster | Failure],
     option_sets: Sequence[Mapping[str, Any]],
 ) -> tuple[dict[int, Outcome], list[Share]]:
     """The rows that have failed already, and the points left to run."""
     failed: dict[int, Outcome] = {}
     shares: list[Share] = []
-    for graph, listing in enumerate(listings):
+    for graph, checked in enumerate(checked_graphs):
         points = []
         for (choice, options), (device, spec) in product(enumerate(option_sets), enumerate(specs)):
             row = (graph * len(specs) + device) * len(option_sets) + choice
-            if isinstance(listing, Failure):
-                failed[row] = listing
+            if isinstance(checked, Failure):
+                failed[row] = checked
             elif isinstance(spec, Failure):
                 failed[row] = spec
             else:
                 points.append(Point(row, spec, options))
-        if isinstance(listing, Listing):
-            shares.append((listing, points))
+        if isinstance(checked, CheckedGraph):
+            shares.append((checked, points))
     return failed, shares
 
 

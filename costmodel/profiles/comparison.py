@@ -8,10 +8,10 @@ from math import nan
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from costmodel.files import PathLike
-from costmodel.profiles.joining import LEVELS
-from costmodel.profiles.ort_events import HOLDERS
-from costmodel.profiles.records import from_records, json_ready, to_records, tupled
+from costmodel.common.files import PathLike
+from costmodel.common.json_tables import from_records, json_ready, to_records, tupled
+from costmodel.profiles.kernel_matching import LEVELS
+from costmodel.profiles.onnxruntime_events import HOLDERS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -187,7 +187,7 @@ class Comparison:
         return write_report(self, path)
 
     def __str__(self) -> str:
-        from costmodel.reports.profile_text import comparison_summary
+        from costmodel.reports.text.profile import comparison_summary
 
         return comparison_summary(self)
 

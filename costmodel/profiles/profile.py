@@ -8,11 +8,11 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from costmodel.estimator.tables import KernelTables
-from costmodel.files import PathLike
-from costmodel.graph.tensor import Shape
-from costmodel.profiles.records import from_records, json_ready, to_records, tupled
-from costmodel.profiles.timed import KERNEL_COLUMNS, typed
+from costmodel.common.files import PathLike
+from costmodel.common.json_tables import from_records, json_ready, to_records, tupled
+from costmodel.estimator.kernel_tables import KernelTables
+from costmodel.ir.tensor import Shape
+from costmodel.profiles.kernel_times import KERNEL_COLUMNS, typed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,7 +95,7 @@ class Profile(KernelTables):
         return write_report(self, path)
 
     def __str__(self) -> str:
-        from costmodel.reports.profile_text import profile_summary
+        from costmodel.reports.text.profile import profile_summary
 
         return profile_summary(self)
 

@@ -1,21 +1,98 @@
-"""Writing a result in the format that a file's suffix names."""
+"""Writing a result in the format that a file's suffix names, Markdown and CSV among them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from costmodel.errors import FileError, suggest
-from costmodel.files import PathLike, write_text
-from costmodel.reports.cost_graph_def import cost_graph_def
-from costmodel.reports.dot import dot
+import pandas as pd
+
+from costmodel.common.errors import FileError, suggest
+from costmodel.common.files import PathLike, write_text
+from costmodel.estimator.result import Estimate
+from costmodel.profiles.comparison import Comparison
+from costmodel.profiles.profile import Profile
+from costmodel.reports.cells import Grid, flat, grid
+from costmodel.reports.cost_graph import cost_graph_def, dot
 from costmodel.reports.html.page import page
 from costmodel.reports.kinds import KINDS, Result, kind_of
-from costmodel.reports.markdown import markdown
+from costmodel.reports.overviews import overview_of
 from costmodel.reports.saved import saved
-from costmodel.reports.spreadsheet import spreadsheet
-from costmodel.reports.trace import trace
+from costmodel.reports.timeline import trace
+from costmodel.reports.units import printable
+
+_ROWS = 25
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+#: Markup, and what makes a bare address or a mention a link. An underscore inside a word is plain.
+_SPECIAL = re.compile(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_OTHER_SPELLINGS = {".htm": ".html", ".gv": ".dot", ".markdown": ".md"}
+
+
+def markdown(result: Result) -> str:
+    view = overview_of(result)
+    blocks = [f"# {_text(view.title)}", view.conditions and f"Conditions: {_text(view.conditions)}"]
+    blocks.append(
+        "\n".join(
+            f"- **{_text(fact.label)}:** {_text(fact.value)}{fact.detail and f' ({_text(fact.detail)})'}"
+            for fact in view.facts
+        )
+    )
+    blocks += [f"> Note: {_text(note)}" for note in view.notes]
+    for title, table in (view.problems | view.tables).items():
+        # A sweep's table is the result itself, not a digest of it.
+        blocks += _section(title, table, len(table) if table is result else _ROWS)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _section(title: str, table: pd.DataFrame, rows: int) -> Iterator[str]:
+    if not table.empty:
+        yield f"## {title}"
+        yield _table(grid(table.head(rows)))
+    if len(table) > rows:
+        yield f"The first {rows} of {len(table):,} rows."
+
+
+def _table(table: Grid) -> str:
+    rule = ["--:" if numeric else "---" for numeric in table.numeric]
+    rows = [list(map(_text, table.headings)), rule, *(list(map(_text, row)) for row in table.rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _text(text: str) -> str:
+    return _SPECIAL.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+
+
+def spreadsheet(result: Result) -> str:
+    table = flat(_main_table(result)).astype(object).map(_inert).rename(columns=_inert)
+    # Quoted, text stays one cell in a spreadsheet that also splits at semicolons or tabs.
+    return table.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+
+
+def _main_table(result: Result) -> pd.DataFrame:
+    match result:
+        case Estimate():
+            return result.nodes
+        case Profile():
+            return result.kernels
+        case Comparison():
+            return result.table
+    return result
+
+
+def _inert(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(value, tuple | list):
+        return json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\0", "\\x00")
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
+
 
 #: Each suffix's writer, and the kinds of result that it takes. The first suffix that matches wins.
 _FORMATS: dict[str, tuple[Callable[[Any], str], tuple[str, ...]]] = {
@@ -27,7 +104,6 @@ _FORMATS: dict[str, tuple[Callable[[Any], str], tuple[str, ...]]] = {
     ".pbtxt": (cost_graph_def, ("estimate",)),
     ".dot": (dot, ("estimate",)),
 }
-_OTHER_SPELLINGS = {".htm": ".html", ".gv": ".dot", ".markdown": ".md"}
 
 
 def write_report(result: Result, path: PathLike) -> Path:

@@ -4,14 +4,13 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from costmodel.errors import OptionError
+from costmodel.common.errors import OptionError
 from costmodel.estimator.result import Estimate
 from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.profile import Profile
 
 #: A DataFrame is a sweep's table.
 Result: TypeAlias = Estimate | Profile | Comparison | pd.DataFrame
-
 _TYPES = {"estimate": Estimate, "profile": Profile, "comparison": Comparison, "sweep": pd.DataFrame}
 KINDS = tuple(_TYPES)
 _SWEEP_COLUMNS = ("graph", "device", "latency_s")

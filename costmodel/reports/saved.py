@@ -1,4 +1,4 @@
-"""The versioned JSON report: a result's `to_dict()`, with `format` and `report` to say what it is."""
+"""The results that have reports, and the versioned JSON report: `to_dict()` with `format` and `report`."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -9,21 +9,20 @@ import pandas as pd
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from costmodel import __version__
-from costmodel.errors import CostModelError, FileError
+from costmodel.common.errors import CostModelError, FileError
+from costmodel.common.files import PathLike, read_text
+from costmodel.common.json_tables import from_records, to_records
 from costmodel.estimator.result import Estimate
-from costmodel.files import PathLike, read_text
 from costmodel.hardware.spec import Device
 from costmodel.profiles.comparison import Comparison
+from costmodel.profiles.kernel_times import TimedKernel
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.records import from_records, to_records
-from costmodel.profiles.timed import TimedKernel
 from costmodel.reports.cells import flat, grid
 from costmodel.reports.kinds import Result, kind_of
 from costmodel.reports.overviews import overview_of
 
 #: Raise it when an older reader would misread a new file. Every earlier format must still load.
 FORMAT = 1
-
 _STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 #: What using the wrong kind of value raises.
 _MISUSE = (

@@ -1,11 +1,12 @@
-"""What happens when: the spans on each lane, and the live activation bytes."""
+"""What happens when: the spans on each lane, the live bytes, and both in the Trace Event format."""
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from costmodel.estimator.jobs import HOST
 from costmodel.estimator.result import Estimate
@@ -50,3 +51,34 @@ def live_bytes(estimate: Estimate) -> dict[str, list[tuple[float, int]]]:
         times_s = sorted(change)
         curves[device] = list(zip(times_s, accumulate(change[s] for s in times_s), strict=True))
     return curves
+
+
+def trace(result: Estimate | Profile) -> str:
+    predicted = isinstance(result, Estimate)
+    doubts = result.inaccurate_nodes if isinstance(result, Estimate) else {}
+    lanes: dict[str, int] = {}
+    ends_ns: dict[str, int] = {}
+    events: list[dict[str, Any]] = []
+    for span in sorted(spans(result), key=lambda span: (span.start_s, span.end_s)):
+        # Perfetto counts whole nanoseconds, and a slice must not reach into the next by rounding.
+        start_ns = max(round(span.start_s * 1e9), ends_ns.get(span.lane, 0))
+        end_ns = ends_ns[span.lane] = max(round(span.end_s * 1e9), start_ns)
+        details: dict[str, Any] = {"op": span.op, "nodes": list(span.nodes), "repeats": span.repeats}
+        if reasons := [reason for node in span.nodes for reason in doubts.get(node, ())]:
+            details["inaccurate"] = list(dict.fromkeys(reasons))
+        thread = lanes.setdefault(span.lane, len(lanes) + 1)
+        times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
+        events.append(_event("X", span.name, details, thread) | times | {"cat": span.op or "kernel"})
+    for device, curve in live_bytes(result).items() if isinstance(result, Estimate) else ():
+        events += [
+            _event("C", f"{device} activations", {"bytes": held}) | {"ts": round(time_s * 1e6, 3)}
+            for time_s, held in curve
+        ]
+    title = f"{result.name} ({'predicted' if predicted else 'measured'})"
+    names = [_event("M", "process_name", {"name": title})]
+    names += [_event("M", "thread_name", {"name": lane}, thread) for lane, thread in lanes.items()]
+    return json.dumps({"traceEvents": names + events, "displayTimeUnit": "ns"}) + "\n"
+
+
+def _event(phase: str, name: str, details: dict[str, Any], thread: int = 0) -> dict[str, Any]:
+    return {"ph": phase, "name": name, "pid": 1, "tid": thread, "args": details}

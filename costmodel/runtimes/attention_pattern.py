@@ -1,6 +1,6 @@
 """Finding attention that is written out as two products around a softmax."""
 
-from costmodel.graph.program import Step, Value
+from costmodel.ir.program import Step, Value
 
 #: What may lie between attention's products and its softmax: scaling, masking, casts and views.
 _ON_SCORES = frozenset({"Mul", "Div", "Add", "Sub", "Where", "Cast", "Reshape", "Identity", "Dropout"})

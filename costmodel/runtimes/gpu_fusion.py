@@ -7,9 +7,9 @@ member reads can depend on the group, and running each group where its last memb
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.fusion import fuse
-from costmodel.ops.work import Kind, Work
 from costmodel.runtimes import gpu_traits as traits
 from costmodel.runtimes.kernel import Kernel, Target
 

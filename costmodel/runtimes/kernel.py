@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from costmodel.graph.node import Node
-from costmodel.graph.program import Step, Value
 from costmodel.hardware.spec import Device
-from costmodel.ops.work import Work
+from costmodel.ir.node import Node
+from costmodel.ir.program import Step, Value
+from costmodel.ir.work import Work
 
 
 @dataclass(slots=True, eq=False)

@@ -1,6 +1,6 @@
 """torch.compile with Inductor: eager's library calls, with all that lies between them fused."""
 
-from costmodel.ops.work import Conv
+from costmodel.ir.work import Conv
 from costmodel.runtimes import pytorch
 from costmodel.runtimes.gpu_fusion import can_generate, fuse_kernels, generated, joins_generated
 from costmodel.runtimes.gpu_runtime import gpu_notes

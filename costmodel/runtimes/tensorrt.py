@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from costmodel.graph.dtypes import BITS
-from costmodel.graph.program import Value
 from costmodel.hardware.spec import Device
-from costmodel.ops.work import Kind, Work
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import BITS
+from costmodel.ir.work import Kind, Work
 from costmodel.runtimes import gpu_traits as traits
 from costmodel.runtimes.gpu_fusion import Group, can_generate, fuse_kernels, joins_generated
 from costmodel.runtimes.gpu_runtime import gpu_notes, reserve_bytes

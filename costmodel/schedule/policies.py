@@ -3,19 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import Any, Protocol
+from typing import Any
 
-from costmodel.schedule.task import Task
-
-
-class ReadyQueue(Protocol):
-    """Holds the tasks whose inputs are all scheduled."""
-
-    def push(self, task: Task) -> None: ...
-
-    def pop(self) -> Task: ...
-
-    def __len__(self) -> int: ...
+from costmodel.schedule.scheduler import ReadyQueue, Task
 
 
 class FirstReady:

@@ -1,14 +1,14 @@
 """Latency and throughput under Triton Inference Server, simulated from a graph and a config.pbtxt."""
 
-from costmodel.serving.config import ModelConfig, parse_config
-from costmodel.serving.estimated_times import BatchLatency, batch_latency
-from costmodel.serving.plan_result import Plan
-from costmodel.serving.planner import plan
 from costmodel.serving.replay import Replay
-from costmodel.serving.repository import read_config
-from costmodel.serving.result import Simulation
-from costmodel.serving.simulation import simulate
-from costmodel.serving.statistics import Statistics, read_stats
+from costmodel.serving.triton.config import ModelConfig, parse_config
+from costmodel.serving.triton.estimated_times import BatchLatency, batch_latency
+from costmodel.serving.triton.plan_result import Plan
+from costmodel.serving.triton.planner import plan
+from costmodel.serving.triton.repository import read_config
+from costmodel.serving.triton.simulation import simulate
+from costmodel.serving.triton.simulation_result import Simulation
+from costmodel.serving.triton.statistics import Statistics, read_stats
 from costmodel.serving.workloads import Concurrency, Poisson
 
 __all__ = [

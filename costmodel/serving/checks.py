@@ -4,7 +4,7 @@ import math
 from numbers import Integral, Real
 from typing import cast
 
-from costmodel.errors import LimitError, OptionError
+from costmodel.common.errors import LimitError, OptionError
 
 MAX_REQUESTS = 10_000_000
 MAX_INSTANCES = 4096

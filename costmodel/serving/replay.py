@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from costmodel.csv_tables import check_spelling, column_name, read_table
-from costmodel.errors import CostModelError, FileError, OptionError, suggest
-from costmodel.files import PathLike
+from costmodel.common.csv_tables import check_spelling, column_name, read_table
+from costmodel.common.errors import CostModelError, FileError, OptionError, suggest
+from costmodel.common.files import PathLike
 from costmodel.serving.checks import MAX_SECONDS, MAX_WHOLE_NUMBER, check_request_count
-from costmodel.serving.traffic import Schedule, Traffic
+from costmodel.serving.workloads import Schedule, Traffic
 
 if TYPE_CHECKING:
     import pandas as pd

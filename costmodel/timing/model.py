@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from costmodel.caveats import Caveat
-from costmodel.ops.work import Work
+from costmodel.common.caveats import Caveat
+from costmodel.ir.work import Work
 
 
 class Conditions(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from math import inf
 
-from costmodel.caveats import Caveat
-from costmodel.errors import OptionError
+from costmodel.common.caveats import Caveat
+from costmodel.common.errors import OptionError
 from costmodel.hardware.spec import Device
-from costmodel.ops.work import OpCost, Work
+from costmodel.ir.work import OpCost, Work
 from costmodel.timing.model import Conditions, Timing
 
 #: From one kernel's cost to its (compute, memory) seconds.

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from costmodel.errors import FileError, GraphError, OptionError
-from costmodel.files import PathLike, read_text
+from costmodel.common.errors import FileError, GraphError, OptionError
+from costmodel.common.files import PathLike, read_text
 
 ConfigLike = PathLike | Mapping[str, Any]
 

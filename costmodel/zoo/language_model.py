@@ -8,8 +8,8 @@ from typing import Any
 
 import networkx as nx
 
-from costmodel.errors import OptionError, check_choice
-from costmodel.graph.dtypes import CODES
+from costmodel.common.errors import OptionError, check_choice
+from costmodel.ir.tensor import CODES
 from costmodel.zoo.builder import Builder
 from costmodel.zoo.decoder_config import ConfigLike, DecoderConfig, read_config
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import costmodel
+from costmodel.calibration.cpu.calibrating import all_probes
+from costmodel.calibration.cpu.datasheet import host_device
 from costmodel.calibration.cpu.fitting import Observation, fit
-from costmodel.calibration.cpu.probes import all_probes
 from costmodel.calibration.cpu.trials import Bench
-from costmodel.calibration.host import host_device
 from costmodel.timing.cpu import CpuModel
 from costmodel.timing.model import Conditions
 

@@ -5,7 +5,7 @@ import costmodel
 from costmodel.calibration.gpu import kernel_list, measured_rows
 from costmodel.calibration.gpu.observation import observe_kernels
 from costmodel.calibration.gpu.predictor import Predictor
-from costmodel.calibration.gpu.tables import read_timings
+from costmodel.calibration.gpu.timing_tables import read_timings
 from costmodel.cli import main
 from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.timing.gpu.card import shipped_defaults, term_values

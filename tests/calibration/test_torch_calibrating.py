@@ -4,15 +4,13 @@ import pandas as pd
 import pytest
 
 import costmodel
-from costmodel.calibration import torch_calibrating
 from costmodel.calibration.budget import CalibrationWarning
-from costmodel.calibration.gpu import fit_card, kernel_list
-from costmodel.calibration.gpu.shapes import SHAPES, graph_of
-from costmodel.calibration.torch_card import card_spec
-from costmodel.calibration.torch_kernels import kernel_task
-from costmodel.errors import DeviceError
+from costmodel.calibration.gpu import calibrating, fit_card, kernel_list
+from costmodel.calibration.gpu.calibrating import card_spec, kernel_task
+from costmodel.calibration.gpu.kernel_graphs import SHAPES, graph_of
+from costmodel.common.errors import DeviceError
 from costmodel.hardware.catalog import HOST_VARIABLE
-from costmodel.profiles.torch_bench import Bench
+from costmodel.measuring.pytorch.bench import Bench
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
@@ -95,8 +93,8 @@ def pretend_card(monkeypatch, tmp_path):
     monkeypatch.setenv(HOST_VARIABLE, str(tmp_path / "host.toml"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties("Tesla T4", 7, 5, 40))
-    monkeypatch.setattr(torch_calibrating, "latency_s", latency_s)
-    monkeypatch.setattr(torch_calibrating, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(calibrating, "latency_s", latency_s)
+    monkeypatch.setattr(calibrating, "_MOST_ROUNDS", 1)
 
 
 def test_calibrating_a_card_follows_its_timings(pretend_card, tmp_path):
@@ -119,7 +117,7 @@ def test_the_whole_check_runs_on_the_cpu(tmp_path, monkeypatch, capsys):
     from benchmarks import cuda_check
 
     # However busy this machine is, its times must not be refused as those of another device.
-    monkeypatch.setattr("costmodel.calibration.gpu.card._check_scale", lambda *_: None)
+    monkeypatch.setattr("costmodel.calibration.gpu.card_fit._check_scale", lambda *_: None)
     assert cuda_check.main(["--device", "cpu", "--output", str(tmp_path)]) == 0
     table, spec = pd.read_csv(tmp_path / "models.csv"), costmodel.device(tmp_path / "spec.toml")
     assert sorted(table["batch"]) == [1, 1, 4, 4] and (table[["measured_s", "calibrated_s"]] > 0).all(

@@ -5,7 +5,7 @@ import pytest
 
 from costmodel import serving
 from costmodel.cli import main
-from tests.serving.helpers import RECORDINGS
+from tests.serving.triton.helpers import RECORDINGS
 
 PROBE = RECORDINGS / "probe_grow"
 STATS = str(PROBE / "stats.json")

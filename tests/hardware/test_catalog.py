@@ -1,7 +1,7 @@
 import pytest
 
 import costmodel
-from costmodel.errors import DeviceError
+from costmodel.common.errors import DeviceError
 from costmodel.hardware import catalog
 
 

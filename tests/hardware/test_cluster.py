@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 import costmodel
-from costmodel.errors import DeviceError
+from costmodel.common.errors import DeviceError
 
 THREE = {"a": "t4", "b": "l4", "c": "rpi5"}
 

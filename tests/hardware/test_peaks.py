@@ -1,9 +1,9 @@
 import pytest
 
 import costmodel
-from costmodel.caveats import Reason
-from costmodel.graph.dtypes import CODES
+from costmodel.common.caveats import Reason
 from costmodel.hardware.catalog import catalog
+from costmodel.ir.tensor import CODES
 
 
 def minimal(**peak_tflops):

@@ -4,7 +4,7 @@ import random
 import pytest
 
 import costmodel
-from costmodel.errors import CostModelError, DeviceError
+from costmodel.common.errors import CostModelError, DeviceError
 from costmodel.hardware.catalog import catalog
 from costmodel.hardware.cpu_fit import CpuFit
 

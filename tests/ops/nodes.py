@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from costmodel.graph.inference import infer
-from costmodel.graph.operator import operator
-from costmodel.graph.stored import known_tensor
-from costmodel.graph.tensor import tensor
+from costmodel.ir.operator import operator
+from costmodel.ir.stored_tensors import known_tensor
+from costmodel.ir.tensor import tensor
+from costmodel.ops.inference import infer
 from costmodel.ops.registry import work_of
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from costmodel.caveats import Reason
+from costmodel.common.caveats import Reason
+from costmodel.ir.work import Attention, Conv, Gemm, Kind
 from costmodel.ops.registry import work_of
-from costmodel.ops.work import Attention, Conv, Gemm, Kind
 from tests.ops.nodes import data, known, node, weight, work
 
 SAME = {"auto_pad": "SAME_UPPER"}

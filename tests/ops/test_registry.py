@@ -1,11 +1,11 @@
 import onnx
 import pytest
 
-from costmodel.caveats import Reason
-from costmodel.graph.shape_rules import SHAPE_RULES
+from costmodel.common.caveats import Reason
+from costmodel.ir.work import Kind
 from costmodel.ops.fusion import fuse
-from costmodel.ops.registry import RULES, rule
-from costmodel.ops.work import Kind
+from costmodel.ops.registry import RULES
+from costmodel.ops.rules import SHAPE_RULES, rule
 from tests.ops.nodes import data, weight, work
 
 STANDARD = {schema.name for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain}

@@ -4,7 +4,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import costmodel
-from costmodel.planning.workers import local_processes
+from costmodel.planning.executors import local_processes
 
 GRID = {"dims": {"batch": [1, 8, 64]}, "dtype": ["float16", "int8"]}
 

@@ -1,7 +1,7 @@
 import pytest
 
 import costmodel
-from costmodel.calibration.gpu.shapes import GemmShape, VectorShape, graph_of
+from costmodel.calibration.gpu.kernel_graphs import GemmShape, VectorShape, graph_of
 from costmodel.hardware.cpu_fit import CpuFit
 
 CPU = costmodel.device("ryzen-5950x")

@@ -3,7 +3,13 @@
 import pytest
 
 import costmodel
-from costmodel.calibration.gpu.shapes import AttentionShape, ConvShape, GemmShape, VectorShape, graph_of
+from costmodel.calibration.gpu.kernel_graphs import (
+    AttentionShape,
+    ConvShape,
+    GemmShape,
+    VectorShape,
+    graph_of,
+)
 
 GPUS = list(costmodel.devices().query("kind == 'gpu'").index)
 

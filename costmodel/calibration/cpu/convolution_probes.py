@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from costmodel.calibration.cpu.probe import Input, Op, Operand, Probe, Weight, op, scalar
+from costmodel.calibration.cpu.probe import Input, Op, Operand, Probe, Sizes, Weight, op, scalar
 from costmodel.calibration.cpu.product_probes import COLD_MIB
-from costmodel.calibration.cpu.sizes import Sizes
 
 _MOST_MACS = 250e6
 _MOST_ELEMENTS = 1.5e6

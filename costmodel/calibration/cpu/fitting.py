@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.calibration.cpu.trials import Trial
-from costmodel.extras import require
-from costmodel.graph.tensor import Array
+from costmodel.common.extras import require
 from costmodel.hardware.spec import Device
-from costmodel.ops.work import Work
-from costmodel.timing.cpu.costs import costs_ns
+from costmodel.ir.tensor import Array
+from costmodel.ir.work import Work
 from costmodel.timing.cpu.counting import usage_of
-from costmodel.timing.cpu.machine import MIB, Machine
-from costmodel.timing.cpu.usage import Costs, Usage
+from costmodel.timing.cpu.machine import MIB, Costs, Machine, Usage
+from costmodel.timing.cpu.model import costs_ns
 
 #: A round this much slower than a probe's fastest was disturbed by something else.
 DISTURBED = 1.12

@@ -4,9 +4,19 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from costmodel.calibration.cpu.probe import Input, Op, Operand, Probe, Weight, contrib, ints, op, scalar
-from costmodel.calibration.cpu.sizes import Sizes
-from costmodel.graph.dtypes import CODES
+from costmodel.calibration.cpu.probe import (
+    Input,
+    Op,
+    Operand,
+    Probe,
+    Sizes,
+    Weight,
+    contrib,
+    ints,
+    op,
+    scalar,
+)
+from costmodel.ir.tensor import CODES
 
 #: Builds an operator on a tensor of shape [1, channels, rows, columns].
 Loop = Callable[[Input], Op]

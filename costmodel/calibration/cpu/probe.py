@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice, repeat
+from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from costmodel.graph.tensor import Array, Shape
+from costmodel.ir.tensor import Array, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,3 +71,30 @@ def ints(*values: int) -> Array:
 
 def scalar(value: float, dtype: str = "float32") -> Array:
     return np.array(value, dtype)
+
+
+class Sizes(Random):
+    def between(self, low: int, high: int, multiple: int = 1) -> int:
+        """Even on a logarithmic scale."""
+        drawn = math.exp(self.uniform(math.log(low), math.log(high)))
+        return max(round(drawn / multiple), 1) * multiple
+
+    def side(self, low: int, high: int) -> int:
+        """Images are usually halved several times, so their sides tend to be multiples of a power of two."""
+        side = self.between(low, high)
+        step = self.choice((1, 4, 8)) if side > 16 else 1
+        return side // step * step
+
+    def probes(
+        self,
+        family: str,
+        count: int,
+        draw: Callable[[Sizes], Op | None],
+        threaded: int = 0,
+        cold_mib: float = 0,
+        single: bool = False,
+    ) -> Iterator[Probe]:
+        """`count` probes, the first few `threaded`. A draw that is too small or too large returns None."""
+        results = islice(filter(None, map(draw, repeat(self))), count)
+        for index, result in enumerate(results):
+            yield Probe(family, result, cold_mib, cold_mib > 0, index < threaded, single)

@@ -5,8 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from costmodel.calibration.cpu.probe import Input, Op, Operand, Probe, Weight, contrib, op, scalar
-from costmodel.calibration.cpu.sizes import Sizes
+from costmodel.calibration.cpu.probe import Input, Op, Operand, Probe, Sizes, Weight, contrib, op, scalar
 
 COLD_MIB = 6
 _MOST_MACS = 250e6

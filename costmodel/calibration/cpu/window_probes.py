@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from costmodel.calibration.cpu.convolution_probes import image
-from costmodel.calibration.cpu.probe import Input, Op, Probe, Weight, op
-from costmodel.calibration.cpu.sizes import Sizes
+from costmodel.calibration.cpu.probe import Input, Op, Probe, Sizes, Weight, op
 
 _BLOCKED = "com.microsoft.nchwc."
 _MOST_MACS = 120e6

@@ -1,17 +1,60 @@
-"""From the public measurements to the fitted values that ship in device_specs/."""
+"""From the public measurements to the fitted values that ship, and predictions for rows left out."""
 
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 import tomli_w
 
-from costmodel.calibration.gpu.public_data import read_public_data
-from costmodel.calibration.gpu.validation import Folds, spread
-from costmodel.errors import FileError
-from costmodel.files import PathLike, write_text
+from costmodel.calibration.gpu.predictor import Floats, Mask, Predictor
+from costmodel.calibration.gpu.public_data import ModelTiming, PublicData, read_public_data
+from costmodel.calibration.gpu.solver import Fitted, fit_levels
+from costmodel.common.errors import FileError
+from costmodel.common.files import PathLike, write_text
+from costmodel.estimator.engine import Estimator
 from costmodel.hardware.gpu_fit import Spreads
 from costmodel.timing.gpu.card import DEFAULTS_FILE
 
+#: The share of left-out models that an interval is to hold.
+_COVERAGE = 0.88
 _DATA = "public timings from NeuSight, aiconfigurator, Vidur, DeepBench, LLMCompass and timm"
+
+
+class Folds:
+    """Fits to the public data, each without one part of it."""
+
+    def __init__(self, data: PublicData) -> None:
+        self.data = data
+        self._predictor = Predictor(data.observations(), data.devices)
+        self._families = np.array([""] * len(data.fitted_kernels) + [row.family for row in data.images])
+        self._cards = np.array(list(data.devices))[self._predictor.cards]
+        self._estimator = Estimator(next(iter(data.devices.values())))
+        self._fits: dict[bytes, Fitted] = {}
+
+    def without(self, family: str | None = None, card: str | None = None) -> Fitted:
+        """Each fit starts afresh from the priors, so nothing of what it leaves out reaches it."""
+        kept: Mask = (self._families != family) & (self._cards != card)
+        if (key := kept.tobytes()) not in self._fits:
+            self._fits[key] = fit_levels(self._predictor.only(kept))
+        return self._fits[key]
+
+    def ratios(self, rows: Sequence[ModelTiming], fit_for: Callable[[ModelTiming], Fitted]) -> Floats:
+        """Predicted over measured, from `estimate` itself."""
+        estimators = (self._estimator.on(fit_for(row).standalone(row.device)) for row in rows)
+        pairs = zip(estimators, rows, strict=True)
+        return np.array([self.data.graphs.estimate(on, row).latency_s / row.latency_s for on, row in pairs])
+
+    def family_left_out(self, rows: Sequence[ModelTiming]) -> Floats:
+        return self.ratios(rows, lambda row: self.without(family=row.family))
+
+    def card_left_out(self, rows: Sequence[ModelTiming]) -> Floats:
+        """Neither the card nor the model's family, on any card, is fitted."""
+        return self.ratios(rows, lambda row: self.without(family=row.family, card=row.device))
+
+
+def spread(ratios: Iterable[float]) -> float:
+    """The factor, up and down, within which most of the `ratios` lie."""
+    return round(float(np.exp(np.quantile(np.abs(np.log(list(ratios))), _COVERAGE))), 3)
 
 
 def fit_catalog(data_folder: PathLike, specs_folder: PathLike) -> list[Path]:

@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator
 
+from costmodel.calibration.gpu.kernel_graphs import (
+    AttentionShape,
+    ConvShape,
+    GemmShape,
+    KernelShape,
+    VectorShape,
+)
 from costmodel.calibration.gpu.observation import Measured, as_measured
-from costmodel.calibration.gpu.shapes import AttentionShape, ConvShape, GemmShape, KernelShape, VectorShape
-from costmodel.calibration.gpu.tables import Row, read_timings
+from costmodel.calibration.gpu.timing_tables import Row, read_timings
 from costmodel.hardware.spec import Device
 
 _LARGEST_TENSOR_BYTES = 2**29

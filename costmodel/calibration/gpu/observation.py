@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from costmodel.calibration.gpu.shapes import AttentionShape, graph_of
-from costmodel.calibration.gpu.tables import KernelTiming
-from costmodel.errors import FileError, GraphError
+from costmodel.calibration.gpu.kernel_graphs import AttentionShape, graph_of
+from costmodel.calibration.gpu.timing_tables import KernelTiming
+from costmodel.common.errors import FileError, GraphError
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.options import Options
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike
 from costmodel.hardware.spec import Device
-from costmodel.ops.work import Work
+from costmodel.ir.work import Work
 
 #: The type in which a kernel's operands are stored, where it is not that of its arithmetic.
 _STORED_AS = {"tf32": "float32", "float8": "bfloat16", "int8": "float16"}

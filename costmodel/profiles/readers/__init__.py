@@ -6,11 +6,11 @@ import re
 import zlib
 from pathlib import Path
 
-from costmodel.errors import FileError, LimitError, OptionError
-from costmodel.files import PathLike, read_text
-from costmodel.limits import MAX_PROFILE_BYTES
-from costmodel.profiles.events import spans
-from costmodel.profiles.ort_events import is_node
+from costmodel.common.errors import FileError, LimitError, OptionError
+from costmodel.common.files import PathLike, read_text
+from costmodel.common.limits import MAX_PROFILE_BYTES
+from costmodel.profiles.chrome_trace import spans
+from costmodel.profiles.onnxruntime_events import is_node
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers import mace, onnxruntime, plain_csv, pytorch, rten, trtexec
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from math import prod
 from pathlib import Path
 
-from costmodel.graph.tensor import Shape
-from costmodel.profiles.events import MILLISECOND, duration
+from costmodel.ir.tensor import Shape
+from costmodel.profiles.chrome_trace import MILLISECOND, duration
+from costmodel.profiles.kernel_times import TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers.runs import profile_name
-from costmodel.profiles.timed import TimedKernel, kernel_table
 
 Row = dict[str, str]
 _HEADER = re.compile(r"\|\s*Op Type\s*\|.*Avg\(ms\)", re.IGNORECASE)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from costmodel.profiles.events import MICROSECOND, Event
-from costmodel.profiles.ort_events import is_node, runs_in
+from costmodel.profiles.chrome_trace import MICROSECOND, Event
+from costmodel.profiles.onnxruntime_events import is_node, runs_in
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers.runs import profile_of_runs
 

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from costmodel.csv_tables import Table, read_table
-from costmodel.errors import FileError, check_choice
-from costmodel.profiles.naming import fused_names, op_in
+from costmodel.common.csv_tables import Table, read_table
+from costmodel.common.errors import FileError, check_choice
+from costmodel.profiles.kernel_names import fused_names, op_in
+from costmodel.profiles.kernel_times import TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers.runs import profile_name
-from costmodel.profiles.timed import TimedKernel, kernel_table
 
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _SPELLINGS = {
@@ -71,7 +71,7 @@ def _read_table(file: Path) -> Table:
     try:
         return read_table(file, required=[_NAMES, list(_TIMES)])
     except FileError as error:
-        # Listing every accepted header would bury the message.
+        # CheckedGraph every accepted header would bury the message.
         message = re.sub(r"'time_s'( or '\w+')+", "such as 'time_ms' or 'Time (us)'", str(error))
         raise FileError(re.sub(r"( or '\w+'){3,}", "", message)) from error
 

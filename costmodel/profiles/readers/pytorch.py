@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from costmodel.errors import OptionError, suggest
-from costmodel.estimator.tables import UNKNOWN_OP
-from costmodel.graph.tensor import Shape
-from costmodel.profiles.events import MICROSECOND, Event, nest
+from costmodel.common.errors import OptionError, suggest
+from costmodel.estimator.kernel_tables import UNKNOWN_OP
+from costmodel.ir.tensor import Shape
+from costmodel.profiles.chrome_trace import MICROSECOND, Event, nest
+from costmodel.profiles.kernel_times import Run, TimedKernel
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers.runs import profile_of_runs
-from costmodel.profiles.timed import Run, TimedKernel
 
 # Each category has had two names.
 _OPERATORS = ("cpu_op", "operator")

@@ -4,9 +4,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from costmodel.errors import OptionError
+from costmodel.common.errors import OptionError
+from costmodel.profiles.kernel_times import Run, kernel_table, typical_run
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.timed import Run, kernel_table, typical_run
 
 
 def profile_name(file: Path) -> str:

@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from costmodel.errors import FileError
-from costmodel.estimator.tables import UNKNOWN_OP
-from costmodel.files import read_text
-from costmodel.graph.tensor import Shape
-from costmodel.profiles.events import MILLISECOND, duration
-from costmodel.profiles.naming import family, fused_names, op_in
+from costmodel.common.errors import FileError
+from costmodel.common.files import read_text
+from costmodel.estimator.kernel_tables import UNKNOWN_OP
+from costmodel.ir.tensor import Shape
+from costmodel.profiles.chrome_trace import MILLISECOND, duration
+from costmodel.profiles.kernel_names import family, fused_names, op_in
+from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers.runs import profile_name, profile_of_runs
-from costmodel.profiles.timed import Run, TimedKernel, kernel_table
 
 _FACTS: dict[str, Any] = {"source": "trtexec", "runtime": "tensorrt"}
 _INSERTED = {"Reformatting CopyNode": "Reformat", "reshape_before_": "Shuffle", "reshape_after_": "Shuffle"}

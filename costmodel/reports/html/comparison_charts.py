@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from costmodel.profiles.comparison import Comparison
 from costmodel.reports.cells import cell, flat
 from costmodel.reports.html.chart import Chart, Colours, Json, axis, hover, layout, log_axis, plain, time_axis
-from costmodel.reports.overviews.comparison import side_labels
+from costmodel.reports.overviews import side_labels
 from costmodel.reports.palette import INK, MUTED, SERIES
 from costmodel.reports.units import seconds
 

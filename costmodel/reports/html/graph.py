@@ -1,19 +1,23 @@
-"""The cost graph as the page's script takes it: a laid-out view of each part, and every node's details."""
+"""The cost graph as the page's script takes it: a view of each part, laid out by Graphviz."""
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
+from costmodel.common.extras import require
 from costmodel.estimator.result import Estimate
-from costmodel.estimator.rows import NodeRow
+from costmodel.estimator.result_rows import NodeRow
 from costmodel.reports.cells import grid
-from costmodel.reports.html.folding import Part, boxes_of, fold
-from costmodel.reports.html.layout import BOX_HEIGHT, BOX_WIDTH, Edge, lay_out
-from costmodel.reports.overviews.runs import nodes_with_shares
+from costmodel.reports.html.graph_parts import Part, boxes_of, fold
+from costmodel.reports.overviews import nodes_with_shares
 from costmodel.reports.palette import heat
 from costmodel.reports.units import count, plural, printable, seconds
 
+BOX_WIDTH, BOX_HEIGHT = 250, 26
+_POINTS_AN_INCH = 72
+Edge = tuple[int, int]
 #: More than this make a view unreadable and its layout slow.
 _MOST_EDGES = 80
 _TOP_OPERATORS = 6
@@ -21,6 +25,43 @@ _DETAILS = (
     *("name", "op", "module", "time_s", "share", "bound", "compute_time_s", "memory_time_s", "start_s"),
     *("device", "kernel", "repeats", "macs", "flops", "bytes", "input_shapes", "output_shapes"),
 )
+
+
+class Layout(NamedTuple):
+    """In SVG's coordinates."""
+
+    width: float
+    height: float
+    #: Each box's top left corner.
+    corners: list[tuple[float, float]]
+    #: Each edge's SVG path.
+    paths: list[str]
+
+
+@lru_cache(maxsize=256)  # A model's repeated layers have the same edges.
+def lay_out(boxes: int, edges: tuple[Edge, ...]) -> Layout:
+    graph = require("pygraphviz", "report").AGraph(directed=True, ranksep=0.2, nodesep=0.25)
+    width, height = BOX_WIDTH / _POINTS_AN_INCH, BOX_HEIGHT / _POINTS_AN_INCH
+    graph.node_attr.update(shape="box", label="", fixedsize=True, width=width, height=height)
+    graph.edge_attr.update(arrowhead="none")
+    graph.add_nodes_from(range(boxes))
+    graph.add_edges_from(edges)
+    graph.layout("dot")
+    _, _, right, top = map(float, graph.graph_attr["bb"].split(","))
+
+    def point(text: str) -> tuple[float, float]:
+        x, y = map(float, text.split(","))
+        return round(x, 1), round(top - y, 1)
+
+    def path(edge: Edge) -> str:
+        start, *controls = (
+            "{:g},{:g}".format(*point(text)) for text in graph.get_edge(*edge).attr["pos"].split()
+        )
+        return f"M{start}C{' '.join(controls)}"
+
+    centres = [point(graph.get_node(box).attr["pos"]) for box in range(boxes)]
+    corners = [(round(x - BOX_WIDTH / 2, 1), round(y - BOX_HEIGHT / 2, 1)) for x, y in centres]
+    return Layout(right, top, corners, list(map(path, edges)))
 
 
 def graph_data(estimate: Estimate) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from costmodel import __version__
+from costmodel.common.extras import require
 from costmodel.estimator.result import Estimate
-from costmodel.extras import require
 from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.profile import Profile
 from costmodel.reports import palette
@@ -20,9 +20,8 @@ from costmodel.reports.html.graph import graph_data
 from costmodel.reports.html.run_charts import run_charts
 from costmodel.reports.html.sweep_charts import sweep_charts
 from costmodel.reports.kinds import Result
-from costmodel.reports.overviews import overview_of
-from costmodel.reports.overviews.runs import NODES
-from costmodel.reports.tables import header
+from costmodel.reports.overviews import NODES, overview_of
+from costmodel.reports.text.tables import header
 from costmodel.reports.units import printable
 
 _ASSETS = files("costmodel.reports.html") / "assets"

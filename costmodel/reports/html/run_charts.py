@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from math import sqrt
 
+from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.estimator.result import Estimate
-from costmodel.estimator.tables import UNKNOWN_OP
 from costmodel.hardware.spec import Device
 from costmodel.profiles.profile import Profile
 from costmodel.reports.html.chart import (

@@ -2,8 +2,8 @@
 
 from math import pi, sqrt
 
-from costmodel.graph.dtypes import FLOATS
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import FLOATS
 from costmodel.runtimes.onnxruntime.op_graph import MICROSOFT, Op, OpGraph, rewrite, scalar
 from costmodel.runtimes.onnxruntime.patterns import Match, Pattern, match
 

@@ -1,6 +1,6 @@
 """BERT's self-attention, and the embeddings before its first layer."""
 
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
 from costmodel.runtimes.onnxruntime.op_graph import MICROSOFT, Op, OpGraph, derived, made_constant, rewrite
 from costmodel.runtimes.onnxruntime.patterns import Match, Pattern, match
 from costmodel.runtimes.onnxruntime.permutations import permutation_of

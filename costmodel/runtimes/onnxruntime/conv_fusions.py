@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from costmodel.graph.dtypes import FLOATS
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import FLOATS
 from costmodel.runtimes.onnxruntime.op_graph import (
     MICROSOFT,
     Op,
     OpGraph,
+    derived,
     is_constant,
     made_constant,
     rewrite,
@@ -110,3 +111,16 @@ def fuse_conv_residual(graph: OpGraph, conv: Op) -> None:
     if activation := _activation_after(graph, add):
         ops, attrs = [*ops, activation], with_activation(attrs, activation.type)
     graph.fuse(ops, FUSED_CONV, [*conv.inputs, residual], attrs)
+
+
+@rewrite("Conv", "ConvTranspose")
+def add_bias_apart(graph: OpGraph, conv: Op) -> None:
+    """Unless `fuse_conv_bias` is set, the bias is a second launch. That of a FusedConv never is."""
+    bias, result = conv.optional(2), conv.output
+    if bias is None or not bias.tensor.constant:
+        return
+    unbiased = derived(result, "unbiased")
+    product = graph.fuse([conv], conv.type, conv.inputs[:2], conv.attrs, outputs=[unbiased])
+    inner_axes = 0 if conv.attrs.get("channels_last") else len(result.tensor.shape) - 2
+    column = derived(bias, "column", (bias.tensor.size, *[1] * inner_axes), result.tensor.dtype)
+    graph.add(product, "Add", f"{conv.name}/bias", [unbiased, column], [result])

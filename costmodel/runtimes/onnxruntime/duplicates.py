@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
 from costmodel.runtimes.onnxruntime.op_graph import PINNED, Op, OpGraph
 
 #: onnxruntime compares constants by value up to this many elements, and larger ones by name.

@@ -1,6 +1,6 @@
 """Ops that do nothing, and short chains that one op can replace."""
 
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
 from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph, made_constant, rewrite, scalar
 
 _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0}

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from costmodel.graph.program import Value
-from costmodel.graph.tensor import tensor, with_contents
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import tensor, with_contents
 from costmodel.runtimes.onnxruntime.duplicates import identity_of
 from costmodel.runtimes.onnxruntime.op_graph import MICROSOFT, PINNED, Op, OpGraph, derived, op_types
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from math import inf, prod
 from typing import Any
 
-from costmodel.graph.program import Value
-from costmodel.graph.tensor import Shape, tensor
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import Shape, tensor
 from costmodel.runtimes.onnxruntime.eliminations import reshape_operands
 from costmodel.runtimes.onnxruntime.float16 import lacks_kernel
 from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph, made_constant

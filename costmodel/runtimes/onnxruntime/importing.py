@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from costmodel.caveats import Reason
-from costmodel.graph.program import Step, Value
-from costmodel.graph.tensor import tensor
+from costmodel.common.caveats import Reason
+from costmodel.ir.program import Step, Value
+from costmodel.ir.tensor import tensor
 from costmodel.runtimes.kernel import Region, Target
 from costmodel.runtimes.onnxruntime.op_graph import PINNED, Op, OpGraph, made_constant, rewrite
 from costmodel.runtimes.onnxruntime.providers import provider_of

@@ -3,15 +3,14 @@
 from collections.abc import Hashable, Iterator
 from math import prod
 
-from costmodel.graph.contrib.windows import is_channels_last
-from costmodel.graph.node import Node
-from costmodel.ops.work import Conv, Kind, Work
+from costmodel.ir.node import Node
+from costmodel.ir.work import Conv, Kind, Work
+from costmodel.ops.images import is_channels_last
 from costmodel.runtimes.kernel import Kernel, Target
 from costmodel.runtimes.onnxruntime import traits
 from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph
-from costmodel.runtimes.onnxruntime.providers import Provider
+from costmodel.runtimes.onnxruntime.providers import Provider, missing_kernel
 from costmodel.runtimes.onnxruntime.routines import with_routine
-from costmodel.runtimes.onnxruntime.support import missing_kernel
 
 _SMALLEST_BLOCK = 8
 _PRODUCTS = (Kind.GEMM, Kind.ATTENTION, Kind.RECURRENT)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.dtypes import BITS, FLOATS
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import BITS, FLOATS
 from costmodel.runtimes.onnxruntime.attention_fusions import projects_attention
 from costmodel.runtimes.onnxruntime.conv_fusions import with_activation
 from costmodel.runtimes.onnxruntime.eliminations import add_reshape

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import isclose
 from typing import Any, NamedTuple
 
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
 from costmodel.runtimes.onnxruntime.activation_fusions import CONTRIB_GELU, QUICK_GELU
 from costmodel.runtimes.onnxruntime.conv_fusions import (
     FUSED_CONV,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from costmodel.graph.program import Step, Value
-from costmodel.graph.tensor import Shape, tensor
+from costmodel.ir.program import Step, Value
+from costmodel.ir.tensor import Shape, tensor
 from costmodel.runtimes.onnxruntime.providers import Provider
 
 MICROSOFT = "com.microsoft."

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import isclose
 from typing import NamedTuple
 
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
 from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph, scalar
 
 _COMMUTATIVE = ("Add", "Mul")

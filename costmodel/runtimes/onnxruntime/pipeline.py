@@ -7,7 +7,6 @@ from costmodel.runtimes.onnxruntime import (
     activation_fusions,
     attention_fusions,
     conv_fusions,
-    cuda,
     dynamic_quantization,
     eliminations,
     importing,
@@ -15,7 +14,6 @@ from costmodel.runtimes.onnxruntime import (
     norm_fusions,
     qdq_groups,
     qdq_pairs,
-    what_ifs,
 )
 from costmodel.runtimes.onnxruntime.duplicates import merge_duplicates
 from costmodel.runtimes.onnxruntime.float16 import widen_float16
@@ -24,8 +22,7 @@ from costmodel.runtimes.onnxruntime.kernels import kernels_of
 from costmodel.runtimes.onnxruntime.nchwc import pad_stored_reorder, use_blocked_layout
 from costmodel.runtimes.onnxruntime.nhwc import use_channels_last
 from costmodel.runtimes.onnxruntime.op_graph import OpGraph, Pass
-from costmodel.runtimes.onnxruntime.space_to_depth import fuse_space_to_depth
-from costmodel.runtimes.onnxruntime.splits import merge_into_splits
+from costmodel.runtimes.onnxruntime.splits import fuse_space_to_depth, merge_into_splits
 from costmodel.runtimes.onnxruntime.transposes import push_transposes
 
 _LOADING: tuple[Pass, ...] = (
@@ -66,8 +63,8 @@ _QUANTIZATION_PAIRS: tuple[Pass, ...] = (
 )
 #: For the CPU provider only.
 _INTEGER_KERNELS: tuple[Pass, ...] = (
-    what_ifs.quantize_conv,
-    what_ifs.quantize_product,
+    dynamic_quantization.quantize_conv,
+    dynamic_quantization.quantize_product,
     qdq_pairs.drop_redundant_clamp,
     qdq_pairs.make_pair_unsigned,
     qdq_groups.move_integers,
@@ -80,7 +77,7 @@ _INTEGER_KERNELS: tuple[Pass, ...] = (
     dynamic_quantization.fuse_quantizer,
 )
 _EXTENDED: tuple[Pass, ...] = (
-    what_ifs.pack_weights,
+    dynamic_quantization.pack_weights,
     activation_fusions.fuse_gelu,
     norm_fusions.fuse_layer_norm,
     norm_fusions.fuse_rms_norm,
@@ -113,7 +110,7 @@ _CPU: tuple[Pass, ...] = (
     conv_fusions.fuse_conv_residual,
 )
 #: No activation or residual joins a Conv here: those fusions are registered for other providers only.
-_CUDA: tuple[Pass, ...] = (*_EXTENDED, activation_fusions.fuse_bias_softmax, cuda.add_bias_apart)
+_CUDA: tuple[Pass, ...] = (*_EXTENDED, activation_fusions.fuse_bias_softmax, conv_fusions.add_bias_apart)
 
 
 def _apply(passes: Sequence[Pass], graph: OpGraph) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from costmodel.graph.dtypes import BITS
-from costmodel.graph.program import Value
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import BITS
 from costmodel.runtimes.onnxruntime.dynamic_quantization import INTEGER_TO_FLOAT
 from costmodel.runtimes.onnxruntime.matmul_fusions import fuse_as_nbits
 from costmodel.runtimes.onnxruntime.op_graph import MICROSOFT, Op, OpGraph, rewrite

@@ -1,7 +1,7 @@
 """Tidying QuantizeLinear and DequantizeLinear, so that each quantised op has its own around it."""
 
-from costmodel.graph.program import Value
-from costmodel.graph.tensor import tensor
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import tensor
 from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph, derived, is_constant, rewrite, scalar
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"

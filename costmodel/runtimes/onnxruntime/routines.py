@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import prod
 
-from costmodel.graph.node import Node
-from costmodel.ops.work import Kind, Work
+from costmodel.ir.node import Node
+from costmodel.ir.work import Kind, Work
 from costmodel.runtimes.onnxruntime import traits
 
 #: The kernel runs on the calling thread alone.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.program import Value
-from costmodel.graph.tensor import Shape, tensor, with_contents
+from costmodel.ir.program import Value
+from costmodel.ir.tensor import Shape, tensor, with_contents
 from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph, derived
 from costmodel.runtimes.onnxruntime.permutations import (
     Perm,

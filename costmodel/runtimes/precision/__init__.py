@@ -1,7 +1,7 @@
 """The `dtype` and `weight_dtype` what-ifs, applied to a program before a runtime lowers it."""
 
-from costmodel.graph.program import Program
 from costmodel.hardware.spec import Device
+from costmodel.ir.program import Program
 from costmodel.runtimes.attention_pattern import attention_ending_at
 from costmodel.runtimes.precision.autocast import Autocast
 from costmodel.runtimes.precision.quantising import FORMATS, Quantised, narrow_weights

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from costmodel.graph.program import Step, Value
+from costmodel.ir.program import Step, Value
 from costmodel.runtimes.precision.rewriting import Operands, Plan
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from costmodel.graph.dtypes import BITS, FLOATS
-from costmodel.graph.node import Node
-from costmodel.graph.program import Program, Step, Value
+from costmodel.ir.node import Node
+from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.tensor import BITS, FLOATS
 from costmodel.runtimes.precision.rewriting import Operands, Plan, Storage
 
 

@@ -4,10 +4,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from costmodel.graph.dtypes import BITS, CODES, FLOATS
-from costmodel.graph.node import Node
-from costmodel.graph.program import Program, Step, Value
-from costmodel.graph.tensor import Tensor, sequence, tensor, with_contents
+from costmodel.ir.node import Node
+from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.tensor import BITS, CODES, FLOATS, Tensor, sequence, tensor, with_contents
 
 Memo = dict[Hashable, Any]
 Operands = Sequence[Value | None]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape, Tensor
-from costmodel.ops.work import Kind, Work
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Shape, Tensor
+from costmodel.ir.work import Kind, Work
 from costmodel.runtimes import gpu_traits as traits
 from costmodel.runtimes.pytorch import strides as layouts
 from costmodel.runtimes.pytorch.strides import Strides

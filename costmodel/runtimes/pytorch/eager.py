@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from costmodel.graph.program import Step, Value
-from costmodel.graph.tensor import tensor
+from costmodel.ir.program import Step, Value
+from costmodel.ir.tensor import tensor
+from costmodel.ir.work import Attention, Kind, Work
 from costmodel.ops.fusion import fuse_steps
-from costmodel.ops.work import Attention, Kind, Work
 from costmodel.runtimes import gpu_traits as traits
 from costmodel.runtimes.kernel import Kernel, Region, Target
 from costmodel.runtimes.pytorch import strides as layouts

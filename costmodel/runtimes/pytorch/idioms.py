@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from costmodel.graph.program import Step, Value
+from costmodel.ir.program import Step, Value
 from costmodel.runtimes.attention_pattern import attention_ending_at
 from costmodel.runtimes.kernel import Region
 from costmodel.runtimes.precision import before_conversion

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-from costmodel.graph.node import Node
-from costmodel.graph.tensor import Shape
+from costmodel.ir.node import Node
+from costmodel.ir.tensor import Shape
 
 #: In elements, by axis. The stride of an axis of size 1 means nothing.
 Strides = tuple[int, ...]

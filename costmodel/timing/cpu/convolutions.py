@@ -3,12 +3,19 @@
 from math import prod
 from typing import NamedTuple
 
-from costmodel.ops.work import Conv, Gemm, Work
+from costmodel.ir.work import Conv, Gemm, Work
 from costmodel.runtimes.onnxruntime import traits
-from costmodel.timing.cpu.machine import Machine, ceil_div, tiles
-from costmodel.timing.cpu.memory import activation_bytes, activation_misses, await_weights, stream_weights
+from costmodel.timing.cpu.machine import (
+    Machine,
+    Usage,
+    activation_bytes,
+    activation_misses,
+    await_weights,
+    ceil_div,
+    stream_weights,
+    tiles,
+)
 from costmodel.timing.cpu.products import gemm_share, igemm, sgemm
-from costmodel.timing.cpu.usage import Usage
 
 #: A register tile is up to this many blocks of filters, by a few outputs of a row.
 _FILTER_BLOCKS = 4

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Container
 
-from costmodel.ops.work import Kind, Work
+from costmodel.ir.work import Kind, Work
 from costmodel.runtimes.onnxruntime import routines
 from costmodel.timing.cpu import convolutions, products
-from costmodel.timing.cpu.machine import Machine
-from costmodel.timing.cpu.memory import stream_activations, stream_weights
-from costmodel.timing.cpu.usage import Usage
+from costmodel.timing.cpu.machine import Machine, Usage, stream_activations, stream_weights
 
 Counter = Callable[[Usage, Work, Machine], None]
 

@@ -1,13 +1,25 @@
-"""The facts of a CPU that decide how kernels are tiled, and which cache their data lives in."""
+"""A CPU's caches and threads, and a kernel's account of what it uses of them."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self
 
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.spec import Device
+from costmodel.ir.work import Work
 
 MIB = 2**20
 #: Other processes and imperfect replacement leave a model about this much of a shared cache.
 _USABLE_L3 = 0.6
+Amounts = defaultdict[str, float]
+Costs = Mapping[str, float]
+_new_amounts = partial(defaultdict[str, float], float)
+#: Arithmetic and streaming overlap almost wholly: their times combine as a norm of this order.
+_OVERLAP_ORDER = 4
+#: Where weights stream through L2 between kernels, this much of even a small activation has left it.
+_EVICTED_BY_WEIGHTS = 0.3
 
 
 class Machine(NamedTuple):
@@ -57,3 +69,76 @@ def tiles(size: int, widths: tuple[int, ...]) -> list[tuple[int, int]]:
         if count:
             found.append((width, count))
     return found
+
+
+@dataclass(slots=True)
+class Usage:
+    #: These three are totals over the threads.
+    compute: Amounts = field(default_factory=_new_amounts)
+    #: Traffic that the prefetchers hide behind the arithmetic.
+    streaming: Amounts = field(default_factory=_new_amounts)
+    #: Traffic that the arithmetic waits for.
+    stalls: Amounts = field(default_factory=_new_amounts)
+    #: The busiest thread's part of them.
+    share: float = 1.0
+    #: Work that the calling thread does alone.
+    serial: Amounts = field(default_factory=_new_amounts)
+    overhead: Amounts = field(default_factory=_new_amounts)
+
+    def time_ns(self, costs: Costs) -> float:
+        return sum([amount * costs[term] for term, amount in self.exposed_amounts(costs)])
+
+    def exposed_amounts(self, costs: Costs) -> list[tuple[str, float]]:
+        """The amounts that show in the kernel's time: the busiest thread's, less what overlap hides."""
+        compute, streaming = price(self.compute, costs), price(self.streaming, costs)
+        both = (compute**_OVERLAP_ORDER + streaming**_OVERLAP_ORDER) ** (1 / _OVERLAP_ORDER)
+        groups = (
+            (self.compute, self.share * (compute / (both or 1)) ** (_OVERLAP_ORDER - 1)),
+            (self.streaming, self.share * (streaming / (both or 1)) ** (_OVERLAP_ORDER - 1)),
+            (self.stalls, self.share),
+            (self.serial, 1.0),
+            (self.overhead, 1.0),
+        )
+        exposed = [(term, amount * part) for amounts, part in groups for term, amount in amounts.items()]
+        if self.share < 1:
+            exposed.append(("threads.slowdown_us", self.share * both * 1e-3))
+        return exposed
+
+
+def price(amounts: Amounts, costs: Costs) -> float:
+    return sum([amount * costs[term] for term, amount in amounts.items()])
+
+
+def activation_bytes(work: Work) -> int:
+    return work.bytes - work.weight_bytes
+
+
+def activation_misses(machine: Machine, size: float) -> float:
+    """The share of a kernel's `size` bytes of activations that is not in L2."""
+    return max(machine.past_l2(size), _EVICTED_BY_WEIGHTS * machine.past_l2(machine.resident_bytes))
+
+
+def stream_activations(usage: Usage, work: Work, machine: Machine) -> None:
+    """Activations were written just before, so their own size decides where they are."""
+    size, written = activation_bytes(work), sum(work.writes)
+    threaded = usage.share < 1
+    missed = activation_misses(machine, size if threaded else size * machine.threads)
+    usage.streaming["memory.l2_byte"] += size
+    usage.streaming["memory.l3_read_byte"] += (size - written) * missed
+    usage.streaming["memory.l3_write_byte"] += written * missed
+    usage.streaming["memory.dram_byte"] += size * machine.past_l3(size)
+    if machine.threads > 1:
+        usage.stalls["threads.shared_byte"] += size * (1 - missed)
+
+
+def stream_weights(usage: Usage, size: float, machine: Machine) -> None:
+    """For kernels that use each weight once, and so read them at an even pace."""
+    usage.streaming["memory.l2_byte"] += size
+    usage.streaming["memory.l3_read_byte"] += size * machine.past_l2(machine.resident_bytes)
+    usage.streaming["memory.dram_byte"] += size * machine.past_l3(machine.resident_bytes)
+
+
+def await_weights(usage: Usage, family: str, size: float, machine: Machine) -> None:
+    """For kernels that reuse a panel of weights: its first use waits for it, and the rest find it cached."""
+    usage.stalls[f"{family}.l3_weight_byte"] += size * machine.past_l2(machine.resident_bytes)
+    usage.stalls[f"{family}.dram_weight_byte"] += size * machine.past_l3(machine.resident_bytes)

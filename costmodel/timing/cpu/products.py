@@ -1,10 +1,16 @@
 """Matrix products, and the kernels that are built from them."""
 
-from costmodel.ops.work import Gemm, Work
+from costmodel.ir.work import Gemm, Work
 from costmodel.runtimes.onnxruntime import routines, traits
-from costmodel.timing.cpu.machine import Machine, ceil_div, tiles
-from costmodel.timing.cpu.memory import await_weights, stream_weights
-from costmodel.timing.cpu.usage import Amounts, Usage
+from costmodel.timing.cpu.machine import (
+    Amounts,
+    Machine,
+    Usage,
+    await_weights,
+    ceil_div,
+    stream_weights,
+    tiles,
+)
 
 #: The heights of the GEMM kernel's register tiles, by vector lanes. Each is two vectors wide.
 _TILE_ROWS = {16: (12, 6, 3, 1), 8: (6, 3, 1)}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from costmodel.ops.work import Attention
+from costmodel.ir.work import Attention
 from costmodel.timing.gpu.card import Card, Unit
 from costmodel.timing.gpu.gemm import ceil_div, round_up
 from costmodel.timing.gpu.launch import MICROSECOND, Algorithm, Demand, Number, Terms, slower

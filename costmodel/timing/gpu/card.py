@@ -3,13 +3,13 @@
 from functools import cache
 from typing import NamedTuple
 
-from costmodel.caveats import Caveat
-from costmodel.errors import DeviceError
-from costmodel.graph.dtypes import BITS
+from costmodel.common.caveats import Caveat
+from costmodel.common.errors import DeviceError
 from costmodel.hardware.catalog import SPECS_FOLDER
 from costmodel.hardware.gpu_fit import TERMS, GpuDefaults, GpuFit
 from costmodel.hardware.spec import Device
 from costmodel.hardware.spec_file import read_model
+from costmodel.ir.tensor import BITS
 
 DEFAULTS_FILE = "defaults/gpu.toml"
 

@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from costmodel.ops.work import Conv, Gemm
+from costmodel.ir.work import Conv, Gemm
 from costmodel.timing.gpu.card import Card, Unit
 from costmodel.timing.gpu.gemm import TiledGemm, ceil_div, round_up, tiled_gemm
 from costmodel.timing.gpu.launch import MICROSECOND, Algorithm, Demand, Number, Terms, overflow

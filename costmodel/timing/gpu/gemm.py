@@ -3,7 +3,7 @@
 from math import sqrt
 from typing import NamedTuple
 
-from costmodel.ops.work import Gemm
+from costmodel.ir.work import Gemm
 from costmodel.timing.gpu.card import Card, Unit
 from costmodel.timing.gpu.launch import MICROSECOND, Demand, Number, Terms, least, overflow
 

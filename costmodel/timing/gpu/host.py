@@ -1,6 +1,6 @@
 """The host's part: the time to enter a model, and to issue each kernel."""
 
-from costmodel.ops.work import Kind, Work
+from costmodel.ir.work import Kind, Work
 from costmodel.runtimes import gpu_traits as traits
 
 #: The terms, in microseconds, that `host_slowness` multiplies.

@@ -4,7 +4,7 @@ from math import sqrt
 
 from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.hardware.spec import Device
-from costmodel.ops.work import Work
+from costmodel.ir.work import Work
 from costmodel.timing.gpu.card import Card, architecture_of, shipped_defaults, term_values
 from costmodel.timing.gpu.host import call_terms, issue_terms
 from costmodel.timing.gpu.launch import MICROSECOND

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from costmodel.ops.work import Conv, Kind, Work
+from costmodel.ir.work import Conv, Kind, Work
 from costmodel.runtimes import gpu_traits as traits
 from costmodel.timing.gpu.attention import attention_algorithms
 from costmodel.timing.gpu.card import Card, Unit, element_bytes

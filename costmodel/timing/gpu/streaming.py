@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from costmodel.ops.work import Kind, Work
+from costmodel.ir.work import Kind, Work
 from costmodel.runtimes import gpu_traits as traits
 from costmodel.timing.gpu.card import Card, element_bytes
 from costmodel.timing.gpu.launch import Demand, Number, Terms, overflow, slower

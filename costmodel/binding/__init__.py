@@ -1,0 +1,1 @@
+"""From a checked graph and sizes to a Program."""

@@ -1,0 +1,1 @@
+"""What every package may use: errors, caveats, limits, files, tables and the cache."""

@@ -1,0 +1,82 @@
+"""The module that each node belongs to, as a dotted path."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from costmodel.estimator.weights import stored_behind
+from costmodel.ir.program import Program, Step, Value
+
+
+def modules_of(program: Program) -> dict[str, str]:
+    """From the exporter's metadata, else the node's name scopes, else the names of its weights."""
+    steps = [step for step in program.steps if not step.inserted]
+    modules = {step.name: step.module or scope_of(step.name) for step in steps}
+    running = [step for step in steps if not step.folded]
+    if 2 * sum(bool(modules[step.name]) for step in running) >= len(running):
+        return modules
+    owners = _owners(program, running)
+    owners.update((step, modules[step.name]) for step in running if modules[step.name])
+    return modules | dict(_spread(program, owners))
+
+
+def scope_of(name: str) -> str:
+    """`/layer1/layer1.0/conv1/Conv` is in `layer1.0.conv1`: exporters repeat a container's name."""
+    parts: list[str] = []
+    for part in filter(None, name.split("/")[:-1]):
+        while parts and part.startswith(f"{parts[-1]}."):
+            parts.pop()
+        parts.append(part)
+    return ".".join(parts)
+
+
+def _owners(program: Program, running: Sequence[Step]) -> dict[Step, str]:
+    """For each step that reads weights, the module in their names; "" where they are anonymous."""
+    stored = set(program.weights)
+    seen: set[Value] = set()
+    owners: dict[Step, str] = {}
+    for step in running:
+        weights = [*stored.intersection(step.inputs), *stored_behind(step.inputs, stored, seen)]
+        if names := [weight.name for weight in weights]:
+            owners[step] = max(_parent(name.strip("/").replace("/", ".")) for name in names)
+    # Exporters rename a linear layer's transposed weight, but its bias keeps the layer's name.
+    for step, owner in owners.items():
+        for value in step.inputs if owner and step.op == "Add" else ():
+            if (
+                value
+                and value.producer
+                and value.producer.op == "MatMul"
+                and owners.get(value.producer) == ""
+            ):
+                owners[value.producer] = owner
+    return owners
+
+
+def _spread(program: Program, owners: dict[Step, str]) -> Iterator[tuple[str, str]]:
+    """A step without an owner stays in its operand's module, or in the module where its operands meet."""
+    #: For each activation: the place and the owner of the last owned step behind it, and its own module.
+    behind: dict[Value, tuple[int, str, str]] = {}
+    for place, step in enumerate(program.steps):
+        operands = sorted({behind[value] for value in step.inputs if value in behind}, reverse=True)
+        if owner := owners.get(step):
+            found = (place, owner, owner)
+        elif len({operand[1] for operand in operands}) > 1:
+            found = (*operands[0][:2], _meeting([operand[1] for operand in operands]))
+        elif operands:
+            found = operands[0]
+        else:
+            continue
+        behind.update(dict.fromkeys(step.outputs, found))
+        if not step.inserted:
+            yield step.name, found[2]
+
+
+def _meeting(owners: Sequence[str]) -> str:
+    """The block that holds all the branches, if one ends in it; else the block of the first, the latest."""
+    levels = zip(*(owner.split(".") for owner in owners), strict=False)
+    common = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    parents = [_parent(owner) for owner in owners]
+    return common if common and common in parents else parents[0]
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]

@@ -1,0 +1,1 @@
+"""Sources of graphs, and the checked form that they are all read into."""

@@ -1,1 +1,0 @@
-"""The networkx graph form, its loaders, and shape and value propagation."""

@@ -1,0 +1,1 @@
+"""Running a model for real, under onnxruntime or PyTorch."""

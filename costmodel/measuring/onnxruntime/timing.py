@@ -1,0 +1,129 @@
+"""`measure` through onnxruntime."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from costmodel.common.errors import CostModelError, OptionError
+from costmodel.common.extras import require
+from costmodel.common.limits import MAX_MEASURED_THREADS
+from costmodel.estimator.result import Estimate
+from costmodel.estimator.sources import GraphLike
+from costmodel.ir.tensor import Shape
+from costmodel.measuring.host_memory import executed_nodes, release_free_memory, resident_bytes
+from costmodel.measuring.onnxruntime.kernel_profile import KernelRecording
+from costmodel.measuring.onnxruntime.session import Session, provider_name
+from costmodel.measuring.onnxruntime.tensor_facts import real_shapes, value_ranges
+from costmodel.measuring.runnable_model import Prepared, prepare
+from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table
+from costmodel.profiles.profile import MeasurementWarning, Profile
+
+#: Without `runs`: at least the fewest, then until the time is up or the most is reached.
+_FEWEST_RUNS, _MOST_RUNS, _RUNS_S = 5, 300, 1.0
+_MOST_PROFILED_RUNS = 10
+#: Reading an event takes longer than running most nodes.
+_USUAL_EVENTS = 30_000
+#: A median this far above the fastest run means that other work got in the way.
+_NOISY = 1.25
+#: Shorter runs vary that much on a quiet machine too.
+_STEADY_S = 1e-3
+
+
+def measure_onnxruntime(
+    graph: GraphLike,
+    *,
+    threads: int = 1,
+    provider: str = "cpu",
+    warmup: int = 2,
+    runs: int | None = None,
+    ranges: bool = False,
+    **preparation: Any,
+) -> Profile:
+    """One session after another, so that only one is ever in memory."""
+    short_provider = provider_name(provider).removesuffix("ExecutionProvider").lower()
+    if threads > MAX_MEASURED_THREADS:
+        raise OptionError(f"threads={threads} is past the limit of {MAX_MEASURED_THREADS} for measuring.")
+    prepared = prepare(graph, **preparation)
+    setup_s, times_s, growth_bytes = _end_to_end(prepared, threads, provider, warmup, runs)
+    profiled = _profiled(prepared, threads, provider, len(times_s))
+    shapes = real_shapes(prepared, threads, provider)
+    doubts = list(prepared.doubts)
+    if ranges and prepared.made_up_weights:
+        doubts.append("The ranges come from made-up weights, so they say nothing of the real model.")
+    for doubt in doubts:
+        warnings.warn(doubt, MeasurementWarning, stacklevel=3)
+    return Profile(
+        name=prepared.runnable.name,
+        source="measure",
+        kernels=kernel_table(_with_work(profiled.kernels, _settled(prepared, shapes))),
+        latency_s=min(times_s),
+        run_times_s=tuple(times_s),
+        profiled_latency_s=profiled.time_s,
+        setup_s=setup_s,
+        memory_growth_bytes=growth_bytes,
+        runtime="onnxruntime",
+        runtime_version=require("onnxruntime", "measure").__version__,
+        device_name=short_provider,
+        threads=threads,
+        dims=dict(prepared.analysis.program().dims),
+        shapes=shapes,
+        ranges=value_ranges(prepared, threads, provider) if ranges else None,
+        notes=(*doubts, *_notes(prepared, times_s), *profiled.notes),
+    )
+
+
+def _end_to_end(
+    prepared: Prepared, threads: int, provider: str, warmup: int, runs: int | None
+) -> tuple[float, list[float], int]:
+    """(set-up time, each run's time, memory growth), with the profiler off."""
+    release_free_memory()
+    before = resident_bytes()
+    session = prepared.runnable.open(threads, provider)
+    _times_s(session, warmup)
+    times_s = _times_s(session, runs or _FEWEST_RUNS)
+    while runs is None and len(times_s) < _MOST_RUNS and sum(times_s) < _RUNS_S:
+        times_s.append(session.time_s())
+    return session.setup_s, times_s, max(resident_bytes() - before, 0)
+
+
+def _times_s(session: Session, runs: int) -> list[float]:
+    return [session.time_s() for _ in range(runs)]
+
+
+def _profiled(prepared: Prepared, threads: int, provider: str, timed_runs: int) -> Run:
+    nodes = max(executed_nodes(prepared.analysis.ideal()), 1)
+    recording = KernelRecording(prepared, threads, provider)
+    _times_s(recording.session, 1 + max(min(timed_runs, _MOST_PROFILED_RUNS, _USUAL_EVENTS // nodes), 1))
+    return recording.finish(warmup=1)
+
+
+def _settled(prepared: Prepared, shapes: dict[str, Shape]) -> Estimate:
+    ideal = prepared.analysis.ideal()
+    try:
+        return prepared.analysis.ideal(shapes=shapes) if ideal.inaccurate_nodes else ideal
+    except CostModelError:  # The times are worth having without their work counts.
+        return ideal
+
+
+def _with_work(kernels: list[TimedKernel], ideal: Estimate) -> Iterator[TimedKernel]:
+    """Each kernel with the module and the work of its nodes, where those are sure."""
+    by_name = {node.name: node for node in ideal.rows("nodes")}
+    for kernel in kernels:
+        nodes = [by_name[name] for name in kernel.nodes if name in by_name]
+        if not nodes:
+            yield kernel
+        elif kernel.inserted or any(node.inaccurate for node in nodes):
+            count = 0 if kernel.inserted else None
+            yield replace(kernel, module=nodes[0].module, macs=count, flops=count)
+        else:
+            macs, flops = sum(node.macs for node in nodes), sum(node.flops for node in nodes)
+            yield replace(kernel, module=nodes[0].module, macs=macs, flops=flops)
+
+
+def _notes(prepared: Prepared, times_s: list[float]) -> Iterator[str]:
+    if prepared.made_up_weights:
+        yield f"{prepared.made_up_weights} absent weight(s) were filled with random values."
+    if min(times_s) > _STEADY_S and (slower := median(times_s) / min(times_s)) > _NOISY:
+        yield f"The machine was noisy: the median run took {slower:.1f} times as long as the fastest."

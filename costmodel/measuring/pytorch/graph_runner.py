@@ -1,0 +1,125 @@
+"""Running a bound graph in eager PyTorch, with the calls that a module would have made."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from costmodel.common.errors import GraphError
+from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.tensor import Array
+from costmodel.measuring.pytorch.bench import FAILURES, Bench, first_line
+from costmodel.measuring.pytorch.calls import TRANSLATIONS, Call, torch_dtype
+from costmodel.measuring.pytorch.calls.idioms import joined
+from costmodel.runtimes.kernel import Region
+from costmodel.runtimes.pytorch.idioms import find_calls, is_decomposed_sdpa
+
+_REMEDY = "Measure the PyTorch module itself, or use runtime='onnxruntime'."
+
+
+class Instruction(NamedTuple):
+    #: The main one first.
+    steps: tuple[Step, ...]
+    call: Call
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value, ...]
+
+
+class EagerGraph:
+    """`supply` gives the elements of each input, and of each constant whose value is not known."""
+
+    def __init__(self, program: Program, bench: Bench, supply: Callable[[Value], Array]) -> None:
+        self._torch = bench.torch
+        self._bench, self._supply = bench, supply
+        self._results = program.outputs
+        region = Region([step for step in program.steps if not step.folded], set(program.outputs))
+        self.instructions = list(_instructions(self._torch, region))
+        made = {value for instruction in self.instructions for value in instruction.outputs}
+        last_reads = {
+            value: at for at, each in enumerate(self.instructions) for value in each.inputs if value
+        }
+        self._given: dict[Value | None, Any] = {None: None}
+        self._given |= {
+            value: self._stored(value) for value in [*last_reads, *self._results] if value not in made
+        }
+        # Freeing as Python would lets the allocator reuse memory that is still in cache.
+        self._freed: list[list[Value]] = [[] for _ in self.instructions]
+        for value, at in last_reads.items():
+            if value in made and value not in region.kept:
+                self._freed[at].append(value)
+
+    def run(self) -> list[Any]:
+        live = dict(self._given)
+        for (_, call, inputs, outputs), freed in zip(self.instructions, self._freed, strict=True):
+            result = call(*[live[value] for value in inputs])
+            live.update(zip(outputs, result if isinstance(result, tuple) else (result,), strict=False))
+            for value in freed:
+                del live[value]
+        return [live[value] for value in self._results]
+
+    def run_labelled(self, label: Callable[[str], AbstractContextManager[Any]]) -> None:
+        """Slower: each call is inside `label(node name)`, and is checked against the inferred shapes."""
+        plain = self.instructions
+        self.instructions = [each._replace(call=_labelled(each, label)) for each in plain]
+        try:
+            self.run()
+        finally:
+            self.instructions = plain
+
+    def _stored(self, value: Value) -> Any:
+        step, known = value.producer, value.tensor.value
+        if step and step.op == "Transpose" and step.inputs[0]:
+            # A Linear layer's weight stays [out, in], which decides the kernel.
+            return TRANSLATIONS[step.op](self._torch, step.node)(self._stored(step.inputs[0]))
+        try:
+            dtype = torch_dtype(self._torch, value.tensor.dtype)
+        except ValueError as error:
+            raise GraphError(f"Tensor {value.name!r} cannot be made: {error}. {_REMEDY}") from error
+        array = self._supply(value) if known is None else known
+        wide = np.float32 if array.dtype.name == "bfloat16" else None
+        stored = self._torch.from_numpy(np.array(array, wide)).to(dtype)
+        # A scalar stays on the host, as the Python number that it was.
+        is_number = known is not None and not value.tensor.shape
+        return stored if is_number else self._bench.place(stored)
+
+
+def _labelled(instruction: Instruction, label: Callable[[str], AbstractContextManager[Any]]) -> Call:
+    step, expected = instruction.steps[0], instruction.outputs[0].tensor.shape
+
+    def call(*operands: Any) -> Any:
+        try:
+            with label(step.name):
+                result = instruction.call(*operands)
+        except FAILURES as error:
+            raise _cannot_run(step, first_line(error)) from error
+        found = tuple((result[0] if isinstance(result, tuple) else result).shape)
+        if found != expected:
+            raise _cannot_run(step, f"it gave the shape {found} instead of {expected}")
+        return result
+
+    return call
+
+
+def _cannot_run(step: Step, cause: str) -> GraphError:
+    return GraphError(f"Node {step.name!r} ({step.op}) cannot be run in PyTorch: {cause}. {_REMEDY}")
+
+
+def _instructions(torch: Any, region: Region) -> Iterator[Instruction]:
+    """The calls are those that the pytorch runtime prices."""
+    position = {step: at for at, step in enumerate(region.steps)}
+    for idiom in find_calls(region, is_decomposed_sdpa):
+        if len(idiom.steps) > 1 and (whole := joined(torch, idiom.op, idiom.steps)):
+            last = max(idiom.steps, key=position.__getitem__)
+            yield Instruction(idiom.steps, whole[0], tuple(whole[1]), last.outputs)
+        else:
+            yield from (_translated(torch, step) for step in sorted(idiom.steps, key=position.__getitem__))
+
+
+def _translated(torch: Any, step: Step) -> Instruction:
+    if step.op not in TRANSLATIONS or step.repeats != 1:
+        raise _cannot_run(step, "it has no translation" if step.repeats == 1 else "it is inside a loop")
+    try:
+        return Instruction((step,), TRANSLATIONS[step.op](torch, step.node), step.inputs, step.outputs)
+    except ValueError as error:
+        raise _cannot_run(step, str(error)) from error

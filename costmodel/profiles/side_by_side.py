@@ -1,0 +1,210 @@
+"""`compare`: two results side by side, and the reasons why they may not be of the same thing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from math import nan, prod
+from typing import TYPE_CHECKING, Any
+
+from costmodel.common.errors import OptionError
+from costmodel.estimator.result import Estimate
+from costmodel.profiles.comparison import TIME_COLUMNS, Comparison, Side, kind_of_sides, with_gaps
+from costmodel.profiles.kernel_matching import Entry, Group, join, measured_entries, predicted_entries
+from costmodel.profiles.profile import MeasurementWarning, Profile
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: Whose settings are known in full: another tool's file does not tell its precision.
+_OWN_SOURCE = "measure"
+#: Below this matched share, the two are unlikely to be of one model.
+_FEW_MATCHES = 0.5
+#: The sum of kernels over the end-to-end time, from which on it is worth a note.
+_INFLATED = 1.1
+
+
+def differences(estimate: Estimate, profile: Profile, groups: Sequence[Group]) -> Iterator[str]:
+    if profile.runtime not in (None, estimate.runtime) and not _hides_compiler(estimate, profile):
+        yield f"The runtime differs: {estimate.runtime} was estimated, {profile.runtime} was measured."
+    if profile.threads and estimate.threads and profile.threads != estimate.threads:
+        yield (
+            f"The threads differ: {estimate.threads} estimated, {profile.threads} measured. "
+            f"Estimate with threads={profile.threads}."
+        )
+    if difference := _tensor_shapes(estimate, profile) or _kernel_shapes(groups):
+        yield f"The shapes differ: {difference}"
+    if profile.source == _OWN_SOURCE:
+        yield from _what_ifs(estimate, profile)
+    estimated = {spec["kind"] == "cpu" for spec in estimate.specs.values()}
+    measured = {device == "cpu" for device in profile.kernels["device"] if device}
+    if len(measured) == 1 and measured.isdisjoint(estimated):
+        where = "a CPU" if True in measured else "an accelerator"
+        yield f"The device differs: {estimate.device_name} was estimated, but the profile ran on {where}."
+
+
+def _hides_compiler(estimate: Estimate, profile: Profile) -> bool:
+    """A PyTorch trace does not say whether the module was compiled."""
+    return profile.source == "pytorch" and estimate.runtime == "pytorch-compile"
+
+
+def _what_ifs(estimate: Estimate, profile: Profile) -> Iterator[str]:
+    for option, usual, predicted, measured in (
+        ("dtype", "float32", estimate.dtype, profile.dtype),
+        ("weight_dtype", None, estimate.weight_dtype, None),
+        ("layout", "channels_first", estimate.layout, profile.layout),
+    ):
+        if (predicted or usual) != (measured or usual):
+            predicted, measured = predicted or "as stored", measured or "as stored"
+            yield f"The {option} differs: estimated {predicted}, measured {measured}."
+
+
+def _tensor_shapes(estimate: Estimate, profile: Profile) -> str | None:
+    unlike = [row for row in estimate.rows("tensors") if profile.shapes.get(row.name, row.shape) != row.shape]
+    if not unlike:
+        return None
+    first, others = unlike[0], f", and {len(unlike) - 1} more differ" * (len(unlike) > 1)
+    return (
+        f"{first.name!r} was estimated as {first.shape} and measured as {profile.shapes[first.name]}"
+        f"{others}. Estimate with shapes=profile.shapes."
+    )
+
+
+def _kernel_shapes(groups: Sequence[Group]) -> str | None:
+    """Blocked layouts pad a few kernels differently, so it takes most of the time to tell."""
+    pairs = [
+        (group.predicted[0], group.measured[0])
+        for group in groups
+        if len(group.predicted) == len(group.measured) == 1
+        and group.predicted[0].output_shapes
+        and group.measured[0].output_shapes
+    ]
+    unlike = [(a, b) for a, b in pairs if prod(a.output_shapes[0]) != prod(b.output_shapes[0])]
+    if 2 * sum(b.time_s for _, b in unlike) <= sum(b.time_s for _, b in pairs):
+        return None
+    predicted, measured = unlike[0]
+    return (
+        f"{measured.name!r} was estimated to give {predicted.output_shapes[0]} and gave "
+        f"{measured.output_shapes[0]}. Estimate with the sizes that were run."
+    )
+
+
+def compare(subject: Estimate | Profile, reference: Estimate | Profile) -> Comparison:
+    """An estimate against a profile (in either order), or an estimate or a profile against a baseline."""
+    for given in (subject, reference):
+        if not isinstance(given, Estimate | Profile):
+            raise OptionError(
+                f"compare takes what estimate, measure or read_profile return, not {given!r:.60}."
+            )
+    if isinstance(subject, Profile) and isinstance(reference, Estimate):
+        subject, reference = reference, subject
+    sides = side_of(subject), side_of(reference)
+    kind, doubts = kind_of_sides(*sides), []
+    if isinstance(reference, Estimate):
+        assert isinstance(subject, Estimate)
+        table = _node_table(subject, reference)
+    elif isinstance(subject, Estimate):
+        ops = {node.name: node.op for node in subject.rows("nodes")}
+        groups = join(predicted_entries(subject), measured_entries(reference, subject), ops)
+        table, doubts = _kernel_table(groups, kind), list(differences(subject, reference, groups))
+    else:
+        table = _kernel_table(join(measured_entries(subject), measured_entries(reference), {}), kind)
+    for doubt in doubts:
+        warnings.warn(doubt, MeasurementWarning, stacklevel=2)
+    comparison = Comparison(subject=sides[0], reference=sides[1], table=table)
+    comparison.notes = tuple(dict.fromkeys((*doubts, *_notes(comparison, subject, reference))))
+    return comparison
+
+
+def side_of(result: Estimate | Profile) -> Side:
+    if isinstance(result, Profile):
+        kernel_sum_s, source, interval_s, peak_bytes = result.kernel_sum_s, result.source, None, None
+    else:
+        kernel_sum_s = sum(kernel.time_s - kernel.wait_s for kernel in result.rows("kernels"))
+        source, interval_s, peak_bytes = "estimate", result.interval_s, result.peak_memory_bytes
+    return Side(
+        result.name,
+        source,
+        result.device_name,
+        result.runtime,
+        result.dtype,
+        result.weight_dtype if isinstance(result, Estimate) else None,
+        result.layout,
+        result.threads,
+        result.dims,
+        result.latency_s,
+        kernel_sum_s,
+        interval_s,
+        peak_bytes,
+    )
+
+
+def _kernel_table(groups: Sequence[Group], kind: str) -> pd.DataFrame:
+    import pandas as pd
+
+    columns = ["name", "op", "level", *TIME_COLUMNS[kind], "nodes", "input_shapes", "output_shapes"]
+    rows = [_group_row(group) for group in groups if group.measured or _total_s(group.predicted)]
+    return with_gaps(pd.DataFrame(rows, columns=[*columns, "kernels", "reference_kernels"]), kind)
+
+
+def _group_row(group: Group) -> tuple[Any, ...]:
+    """Named after its longest kernel. The subject's has the graph's own op, where a profile's may not."""
+    main = max(group.predicted or group.measured, key=lambda entry: entry.time_s)
+    count = max(len(group.predicted), len(group.measured))
+    name = main.name if count == 1 else f"{main.name} and {count - 1} more"
+    nodes = dict.fromkeys(node for entry in (main, *group.predicted, *group.measured) for node in entry.nodes)
+    shapes = ((), ()) if group.level == "op" else (main.input_shapes, main.output_shapes)
+    return (
+        f"every {main.op}" if group.level == "op" and count > 1 else name,
+        main.op,
+        group.level,
+        _total_s(group.predicted),
+        _total_s(group.measured),
+        tuple(nodes),
+        *shapes,
+        tuple(entry.name for entry in group.predicted),
+        tuple(entry.name for entry in group.measured),
+    )
+
+
+def _total_s(entries: Sequence[Entry]) -> float:
+    return sum(entry.time_s for entry in entries) if entries else nan
+
+
+def _node_table(subject: Estimate, baseline: Estimate) -> pd.DataFrame:
+    import pandas as pd
+
+    after, before = ({node.name: node for node in side.rows("nodes")} for side in (subject, baseline))
+    rows = [
+        (
+            name,
+            node.op,
+            "node" if name in after and name in before else "",
+            *(side[name].time_s if name in side else nan for side in (after, before)),
+            *(side[name].bound if name in side else "" for side in (after, before)),
+            node.input_shapes,
+        )
+        for name, node in (before | after).items()
+    ]
+    columns = ["name", "op", "level", *TIME_COLUMNS["estimates"], "bound", "baseline_bound", "input_shapes"]
+    return with_gaps(pd.DataFrame(rows, columns=columns).set_index("name"), "estimates")
+
+
+def _notes(comparison: Comparison, *results: Estimate | Profile) -> Iterator[str]:
+    if comparison.basis == "kernels":
+        yield "A profile has no end-to-end time, so the sums of kernel times are compared."
+    if any(isinstance(result, Profile) and result.kernels.empty for result in results):
+        yield "A profile lists no kernels, so only the end-to-end times are compared."
+    elif comparison.matched_share < _FEW_MATCHES:
+        yield "Less than half of the time was matched. Are both of the same model, with the same node names?"
+    reference = comparison.reference
+    inflation = reference.kernel_sum_s / reference.latency_s if reference.latency_s else 1.0
+    if comparison.kind == "prediction" and inflation > _INFLATED:
+        yield (
+            f"The measured kernels add up to {inflation:.0%} of the run, as profiling slows them down. "
+            "That lowers each row's error, and is given back between kernels."
+        )
+    for result in results:
+        if isinstance(result, Estimate) and result.inaccurate_nodes:
+            yield f"Inaccurate nodes take {result.inaccurate_share:.0%} of the estimate of {result.name}."
+        yield from result.notes

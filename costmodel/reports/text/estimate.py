@@ -1,0 +1,117 @@
+"""An Estimate as the text that `print` and the command line show."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from costmodel.reports.units import count, percent, plural, printable, seconds, size
+
+if TYPE_CHECKING:
+    from costmodel.estimator.result import Estimate
+    from costmodel.estimator.result_rows import MemoryRow
+    from costmodel.profiles.comparison import Side
+
+_TOP_OPERATORS = 6
+_TOP_CAUSES = 8
+
+
+def summary(estimate: Estimate) -> str:
+    sections = [_answer(estimate), _operators(estimate), _doubts(estimate), _notes(estimate)]
+    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
+
+
+def conditions(estimate: Estimate | Side) -> str:
+    """The runtime, precision and sizes that were estimated."""
+    parts = [
+        estimate.runtime,
+        estimate.dtype,
+        estimate.weight_dtype and f"{estimate.weight_dtype} weights",
+        estimate.layout,
+        plural(estimate.threads, "thread") if estimate.threads else None,
+        *(f"{name}={dimension}" for name, dimension in estimate.dims.items()),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def title(estimate: Estimate) -> str:
+    return f"{estimate.name} on {estimate.device_name}"
+
+
+def likely(estimate: Estimate) -> str:
+    """Empty where no validation gives an interval."""
+    band = estimate.interval_s
+    return f"likely {seconds(band[0])} to {seconds(band[1])}" if band else ""
+
+
+def bounds(estimate: Estimate) -> str:
+    total_s = sum(estimate.time_by_bound_s.values())
+    shares = [f"{bound} {percent(time_s / total_s)}" for bound, time_s in estimate.time_by_bound_s.items()]
+    return ", ".join(shares) or "none: nothing takes time"
+
+
+def memory_parts(device: MemoryRow) -> str:
+    return f"{size(device.weight_bytes)} weights + {size(device.activation_bytes)} activations"
+
+
+def memory_verdict(device: MemoryRow) -> str:
+    if device.capacity_bytes is None:
+        return "the spec gives no memory size"
+    reserve = f", with {size(device.reserve_bytes)} for the runtime" if device.reserve_bytes else ""
+    return f"{'fits' if device.fits else 'DOES NOT FIT'} in {size(device.capacity_bytes)}{reserve}"
+
+
+def _answer(estimate: Estimate) -> Iterator[str]:
+    yield f"{title(estimate)} ({conditions(estimate)})"
+    band = f" ({likely(estimate)})" if estimate.interval_s else ""
+    doubt = ", with inaccurate nodes" if estimate.inaccurate_nodes else ""
+    yield f"  Latency      {seconds(estimate.latency_s)}{band}{doubt}"
+    yield f"  Bottleneck   {bounds(estimate)}"
+    devices = estimate.rows("memory")
+    for index, device in enumerate(devices):
+        label, name = "" if index else "Peak memory", f"{device.name}: " * (len(devices) > 1)
+        peak = f"{size(device.peak_bytes)} ({memory_parts(device)})"
+        yield f"  {label:<13}{name}{peak}; {memory_verdict(device)}"
+    yield (
+        f"  Work         {count(estimate.macs)} MACs, {count(estimate.flops)} FLOPs, "
+        f"{count(estimate.parameters)} parameters"
+    )
+    if len(lanes := estimate.rows("lanes")) > 1:
+        yield f"  Busy         {', '.join(f'{lane.name} {percent(lane.utilisation)}' for lane in lanes)}"
+
+
+def _operators(estimate: Estimate) -> Iterator[str]:
+    times_s: dict[str, float] = {}
+    calls: Counter[str] = Counter()
+    for kernel in estimate.rows("kernels"):
+        times_s[kernel.op] = times_s.get(kernel.op, 0.0) + kernel.time_s
+        calls[kernel.op] += kernel.repeats
+    ranked = sorted(((op, s) for op, s in times_s.items() if s), key=lambda item: (-item[1], item[0]))
+    if not ranked:
+        return
+    total_s, width = sum(times_s.values()), max(len(op) for op, _ in [("Top operators", 0), *ranked])
+    yield f"{'Top operators':<{width + 2}}  {'kernels':>8}  {'time':>9}  {'share':>5}"
+    for op, time_s in ranked[:_TOP_OPERATORS]:
+        yield f"  {op:<{width}}  {calls[op]:>8}  {seconds(time_s):>9}  {percent(time_s / total_s):>5}"
+
+
+def _doubts(estimate: Estimate) -> Iterator[str]:
+    headline = f"{len(estimate.inaccurate_nodes)} of {len(estimate.rows('nodes'))} nodes are inaccurate"
+    if not estimate.inaccurate_nodes:
+        yield f"{headline}."
+        return
+    yield f"{headline} ({percent(estimate.inaccurate_share)} of the time):"
+    causes = estimate.rows("caveats")
+    # The graph's own order puts the first guess, which the later ones often follow from, on top.
+    weightiest = set(sorted(causes, key=lambda cause: -cause.share)[:_TOP_CAUSES])
+    for cause in filter(weightiest.__contains__, causes):
+        others = f" and {len(cause.nodes) - 1} more" if len(cause.nodes) > 1 else ""
+        yield f"  {cause.reason}: {cause.detail}"
+        yield f"    {percent(cause.share)} of the time, in {cause.nodes[0]}{others}. Fix: {cause.fix}"
+    if len(causes) > _TOP_CAUSES:
+        yield f"  {len(causes) - _TOP_CAUSES} more causes are in `caveats` (on the command line, --json)."
+
+
+def _notes(estimate: Estimate) -> Iterator[str]:
+    return (f"Note: {note}" for note in estimate.notes)

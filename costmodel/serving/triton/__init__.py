@@ -1,0 +1,1 @@
+"""Triton Inference Server: its configs, its schedulers, its statistics, and plans for it."""

@@ -1,0 +1,160 @@
+"""The simulated server: its settings, its response cache, its event loop and the most that it sustains."""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from costmodel.serving.checks import MAX_INSTANCES, number, seconds, whole_number
+from costmodel.serving.triton.batch_times import BatchTimes
+from costmodel.serving.triton.batcher import DynamicBatcher, Unbatched
+from costmodel.serving.triton.config import ModelConfig
+from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY, InstancePool, place_instances
+from costmodel.serving.triton.ledger import Fate, Ledger
+from costmodel.serving.workloads import UNIQUE_KEY, Arrivals, Traffic
+
+_SAMPLED_BATCHES = 2000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What belongs to the server and its host, and so is not in a config.pbtxt."""
+
+    execution_overhead_s: float = 0.0
+    request_overhead_s: float = 0.0
+    cache_lookup_s: float = 0.0
+    cache_insertion_s: float = 0.0
+    cache_entries: int | None = None
+    gpus: int | None = None
+    min_compute_capability: float = OLD_MIN_COMPUTE_CAPABILITY
+
+    def __post_init__(self) -> None:
+        for name in ("execution_overhead_s", "request_overhead_s", "cache_lookup_s", "cache_insertion_s"):
+            seconds(name, getattr(self, name))
+        number("min_compute_capability", self.min_compute_capability, may_be_zero=True)
+        if self.cache_entries is not None:
+            whole_number("cache_entries", self.cache_entries, least=0)
+        if self.gpus is not None:
+            whole_number("gpus", self.gpus, most=MAX_INSTANCES)
+
+
+class _ResponseCache:
+    """Whole requests, least recently used out first. An answer goes in only once it is computed."""
+
+    def __init__(self, entries: int | None, traffic: Traffic, ledger: Ledger) -> None:
+        self._room = entries or math.inf
+        self._traffic = traffic
+        self._ledger = ledger
+        self._entries: OrderedDict[tuple[int, int, int], None] = OrderedDict()
+
+    def has(self, request: int) -> bool:
+        key = self._key(request)
+        if found := key in self._entries:
+            self._entries.move_to_end(key)
+        return found
+
+    def insert(self, requests: list[int]) -> None:
+        for request in requests:
+            key = self._key(request)
+            if key in self._entries:
+                continue  # it ran beside its twin, and Triton counts it as neither hit nor miss
+            self._ledger.cache_misses.append(request)
+            if key[0] > UNIQUE_KEY or self._room < math.inf:
+                self._entries[key] = None
+                if len(self._entries) > self._room:
+                    self._entries.popitem(last=False)
+
+    def _key(self, request: int) -> tuple[int, int, int]:
+        traffic = self._traffic
+        key = traffic.key[request]
+        return (
+            (UNIQUE_KEY - request if key == UNIQUE_KEY else key),
+            traffic.size[request],
+            traffic.shape[request],
+        )
+
+
+class Server:
+    """A model loaded as its config says. Raises where Triton would fail to load it."""
+
+    def __init__(self, config: ModelConfig, times: BatchTimes, settings: Settings) -> None:
+        self.config = config
+        self.settings = settings
+        self.placement = place_instances(config, times.device, settings.gpus, settings.min_compute_capability)
+        self.times = times.for_config(config)
+        self.times.check_fit(self.placement.most_on_a_device, config.largest_batch)
+        self.phases = cache(self.times.phases)
+        self.lanes = None if times.device is None else self.times.lanes()
+        self.caches = config.caches and settings.cache_entries != 0
+
+    def run(self, arrivals: Arrivals) -> Ledger:
+        """Serve until every request has its answer. At one instant, finishing comes before arriving."""
+        config, traffic, batching = self.config, arrivals.traffic, self.config.batching
+        ledger = Ledger(arrivals, preserves_order=batching is not None and batching.preserves_order)
+        overhead_s = self.settings.execution_overhead_s
+        pool = InstancePool(self.placement.devices, self.lanes, self.phases, overhead_s, ledger)
+        scheduler = (
+            DynamicBatcher(config, batching, traffic, pool, ledger) if batching else Unbatched(traffic, pool)
+        )
+        responses = _ResponseCache(self.settings.cache_entries, traffic, ledger) if self.caches else None
+        sizes, largest = traffic.size, config.largest_batch
+        while (now := min(pool.next_end_s, scheduler.timer_s, arrivals.next_s)) < math.inf:
+            if now == pool.next_end_s:
+                finished = pool.finish()
+                if responses:
+                    responses.insert(finished)
+                scheduler.wake(now)
+            elif now == scheduler.timer_s:
+                scheduler.wake(now)
+            elif sizes[request := arrivals.pop()] > largest:
+                ledger.ended(request, Fate.TOO_LARGE, now)
+            elif responses and responses.has(request):
+                ledger.ended(request, Fate.CACHE_HIT, now)
+            else:
+                scheduler.arrive(request, now)
+        return ledger
+
+
+def capacity_per_s(server: Server, sizes: Iterable[int], shapes: Iterable[int]) -> float:
+    """Executed requests a second, for requests with these sizes and shape labels, in this order."""
+    batches, requests = _pack(server, sizes, shapes)
+    input_s, infer_s, output_s = (
+        sum(count * server.phases(size)[phase] for size, count in batches.items()) for phase in range(3)
+    )
+    alone_s = input_s + infer_s + output_s + batches.total() * server.settings.execution_overhead_s
+    if not alone_s:
+        return math.inf
+    busiest_engine_s = max(input_s, infer_s / server.lanes, output_s) if server.lanes else 0.0
+    return sum(
+        requests / max(alone_s / instances, busiest_engine_s)
+        for instances in Counter(server.placement.devices).values()
+    )
+
+
+def full_batch(server: Server) -> int:
+    """Under a backlog every request is overdue; only without a delay do preferred sizes limit a batch."""
+    batching = server.config.batching
+    if batching is None:
+        return 1
+    return server.config.largest_batch if batching.delay_s else batching.preferred_sizes[-1]
+
+
+def _pack(server: Server, sizes: Iterable[int], shapes: Iterable[int]) -> tuple[Counter[int], int]:
+    """The sizes of the full batches that the requests make, and how many requests those hold."""
+    limit, compares_shapes = full_batch(server), server.config.compares_shapes
+    # Without staging a batch is taken from the queue at once, so it holds no more than the queue does.
+    most = batching.most_queued if (batching := server.config.batching) else 1
+    batches: Counter[int] = Counter()
+    packed = closed = total = waiting = last_shape = 0
+    for size, shape in zip(sizes, shapes, strict=False):
+        if total and (total + size > limit or waiting == most or (compares_shapes and shape != last_shape)):
+            batches[total] += 1
+            packed, closed, total, waiting = packed + waiting, closed + 1, 0, 0
+            if closed == _SAMPLED_BATCHES:
+                break
+        total, waiting, last_shape = total + size, waiting + 1, shape
+    if not batches and total:  # too few to fill one batch: repeat them
+        repeats = max(1, int(min(limit // total, most / waiting)))
+        return Counter({total * repeats: 1}), waiting * repeats
+    return batches, packed
