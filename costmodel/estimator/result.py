@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
-from costmodel.common.files import PathLike
+from costmodel.common.rendering import Reported, render
 from costmodel.estimator import result_rows
 from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.estimator.run import Run
@@ -37,7 +36,7 @@ _FIGURES = (
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Estimate(KernelTables):
+class Estimate(KernelTables, Reported):
     """A graph's predicted cost on a device. docs/api.md lists every attribute and column."""
 
     #: The graph's.
@@ -192,25 +191,12 @@ class Estimate(KernelTables):
         """Pickled as its figures and tables, as the run behind it is a deep web of objects."""
         return Estimate.from_dict, (self.to_dict(),)
 
-    def report(self, path: PathLike) -> Path:
-        """Write a file in the format that its suffix names."""
-        from costmodel.reports.export import write_report
-
-        return write_report(self, path)
-
     def __str__(self) -> str:
-        from costmodel.reports.text.estimate import summary
-
-        return summary(self)
+        return render("text.estimate.summary", self)
 
     def __repr__(self) -> str:
         marked = f", {len(self.inaccurate_nodes)} inaccurate node(s)" if self.inaccurate_nodes else ""
         return f"<Estimate of {self.name} on {self.device_name}: {self.latency_s:.4g} s{marked}>"
-
-    def _repr_html_(self) -> str:
-        from costmodel.reports.notebook import to_html
-
-        return to_html(self)
 
 
 def _listed(value: Any) -> Any:

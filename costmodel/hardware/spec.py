@@ -21,6 +21,7 @@ from pydantic import (
 
 from costmodel.common.errors import DeviceError, suggest
 from costmodel.common.files import PathLike, write_text
+from costmodel.common.rendering import Displayed
 from costmodel.hardware import peaks
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.gpu_fit import GpuFit
@@ -66,7 +67,7 @@ class Source(BaseModel):
     figures: tuple[str, ...] = ()
 
 
-class Device(BaseModel):
+class Device(BaseModel, Displayed):
     """Immutable and hashable. docs/devices.md describes every field."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -203,11 +204,6 @@ class Device(BaseModel):
     def save(self, path: PathLike) -> Path:
         """Write the spec. `costmodel.device(path)` reads back an equal Device."""
         return write_text(path, self.to_toml())
-
-    def _repr_html_(self) -> str:
-        from costmodel.reports.notebook import to_html
-
-        return to_html(self)
 
 
 def read_spec(path: PathLike) -> Device:

@@ -30,8 +30,8 @@ from costmodel.ir.stored_tensors import numpy_dtype
 from costmodel.ir.tensor import Array, Shape
 from costmodel.measuring.host_memory import check_room
 from costmodel.measuring.onnx_subgraphs import all_graphs, all_nodes, stored_tensors, subgraphs
-from costmodel.measuring.onnxruntime.session import Runnable
 from costmodel.measuring.random_values import Filler
+from costmodel.measuring.session import Runnable
 from costmodel.measuring.weights import stored_bytes, supply_weights, without_weights
 
 #: onnxruntime may have a kernel of its own for a function in these domains.

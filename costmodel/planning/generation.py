@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Unpack
 
 from costmodel.common.errors import OptionError
+from costmodel.common.rendering import render
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.options import Options, read_options, whole
 from costmodel.estimator.result import Estimate
@@ -69,9 +70,7 @@ class LlmEstimate:
         return data | {"notes": list(self.notes)}
 
     def __str__(self) -> str:
-        from costmodel.reports.text.generation import generation_text
-
-        return generation_text(self)
+        return render("text.generation.generation_text", self)
 
 
 def estimate_llm(

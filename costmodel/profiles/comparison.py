@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import nan
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from costmodel.common.files import PathLike
 from costmodel.common.json_tables import from_records, json_ready, to_records, tupled
+from costmodel.common.rendering import Reported, render
 from costmodel.profiles.kernel_matching import LEVELS
 from costmodel.profiles.onnxruntime_events import HOLDERS
 
@@ -45,7 +44,7 @@ class Side(NamedTuple):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Comparison:
+class Comparison(Reported):
     """An estimate against a measurement, or either against a baseline of its own kind."""
 
     subject: Side
@@ -180,25 +179,12 @@ class Comparison:
         table = table.set_index("name") if kind == "estimates" else table
         return cls(subject=subject, reference=reference, table=table, notes=tuple(data["notes"]))
 
-    def report(self, path: PathLike) -> Path:
-        """Write a file in the format that its suffix names."""
-        from costmodel.reports.export import write_report
-
-        return write_report(self, path)
-
     def __str__(self) -> str:
-        from costmodel.reports.text.profile import comparison_summary
-
-        return comparison_summary(self)
+        return render("text.profile.comparison_summary", self)
 
     def __repr__(self) -> str:
         verdict = f"error {self.error:+.1%}" if self.kind == "prediction" else f"speedup {self.speedup:.2f}x"
         return f"<Comparison of {self.subject.name}: {verdict}, {self.matched_share:.0%} matched>"
-
-    def _repr_html_(self) -> str:
-        from costmodel.reports.notebook import to_html
-
-        return to_html(self)
 
 
 TIME_COLUMNS = {

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from costmodel.common.files import PathLike
 from costmodel.common.json_tables import from_records, json_ready, to_records, tupled
+from costmodel.common.rendering import Reported, render
 from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.ir.tensor import Shape
 from costmodel.profiles.kernel_times import KERNEL_COLUMNS, typed
@@ -25,7 +24,7 @@ class MeasurementWarning(UserWarning):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Profile(KernelTables):
+class Profile(KernelTables, Reported):
     """Measured times. What the source does not tell is None or empty."""
 
     name: str
@@ -88,22 +87,9 @@ class Profile(KernelTables):
             given["ranges"] = from_records(given["ranges"], RANGE_COLUMNS).set_index("tensor")
         return cls(**given)
 
-    def report(self, path: PathLike) -> Path:
-        """Write a file in the format that its suffix names."""
-        from costmodel.reports.export import write_report
-
-        return write_report(self, path)
-
     def __str__(self) -> str:
-        from costmodel.reports.text.profile import profile_summary
-
-        return profile_summary(self)
+        return render("text.profile.profile_summary", self)
 
     def __repr__(self) -> str:
         total = f"{self.kernel_sum_s:.4g} s in" if self.latency_s is None else f"{self.latency_s:.4g} s,"
         return f"<Profile of {self.name} from {self.source}: {total} {len(self.kernels)} kernel(s)>"
-
-    def _repr_html_(self) -> str:
-        from costmodel.reports.notebook import to_html
-
-        return to_html(self)

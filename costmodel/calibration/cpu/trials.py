@@ -18,7 +18,7 @@ from costmodel.hardware.spec import Device
 from costmodel.ir.program import Program
 from costmodel.ir.tensor import CODES, Array, Tensor
 from costmodel.ir.work import Work
-from costmodel.measuring.onnxruntime.session import Runnable
+from costmodel.measuring.session import Runnable
 from costmodel.ops.registry import work_of
 from costmodel.runtimes.kernel import Region, Target
 from costmodel.runtimes.onnxruntime import RUNTIME

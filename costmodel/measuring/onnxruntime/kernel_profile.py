@@ -11,8 +11,8 @@ from onnx import GraphProto, NodeProto
 
 from costmodel.common.errors import GraphError, LimitError
 from costmodel.measuring.onnxruntime.kernel_origins import trace_origins
-from costmodel.measuring.onnxruntime.session import Runnable, Session
 from costmodel.measuring.runnable_model import Prepared
+from costmodel.measuring.session import Runnable, Session
 from costmodel.profiles.chrome_trace import Event, spans
 from costmodel.profiles.kernel_times import Run, TimedKernel, typical_run
 from costmodel.profiles.onnxruntime_events import runs_in

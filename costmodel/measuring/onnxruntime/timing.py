@@ -14,9 +14,9 @@ from costmodel.estimator.sources import GraphLike
 from costmodel.ir.tensor import Shape
 from costmodel.measuring.host_memory import executed_nodes, release_free_memory, resident_bytes
 from costmodel.measuring.onnxruntime.kernel_profile import KernelRecording
-from costmodel.measuring.onnxruntime.session import Session, provider_name
 from costmodel.measuring.onnxruntime.tensor_facts import real_shapes, value_ranges
 from costmodel.measuring.runnable_model import Prepared, prepare
+from costmodel.measuring.session import Session, provider_name
 from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table
 from costmodel.profiles.profile import MeasurementWarning, Profile
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from costmodel.common.errors import OptionError, suggest
 from costmodel.common.files import PathLike, write_text
+from costmodel.common.rendering import render
 from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.fleet_search import Trial
 from costmodel.serving.triton.simulation_result import Simulation, json_ready
@@ -112,11 +113,9 @@ class Plan:
 
     def write_config(self, path: PathLike, device: str | None = None) -> Path:
         """Write `config(device)` to a file, or as config.pbtxt into a folder."""
-        from costmodel.reports.text.serving import config_header
-
         config = self.config(device)
         row = next(row for row in self.rows if device in (None, row.device))
-        text = config_header(self, row) + config.to_pbtxt()
+        text = render("text.serving.config_header", self, row) + config.to_pbtxt()
         return write_text(Path(path, "config.pbtxt") if os.path.isdir(path) else path, text)
 
     def to_dict(self) -> dict[str, Any]:
@@ -130,9 +129,7 @@ class Plan:
         }
 
     def __str__(self) -> str:
-        from costmodel.reports.text.serving import plan_text
-
-        return plan_text(self)
+        return render("text.serving.plan_text", self)
 
     __repr__ = __str__
 

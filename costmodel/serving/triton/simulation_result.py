@@ -8,6 +8,7 @@ import numpy as np
 
 from costmodel.common.errors import OptionError
 from costmodel.common.files import PathLike
+from costmodel.common.rendering import render
 from costmodel.serving.checks import number
 from costmodel.serving.triton.ledger import Fate
 from costmodel.serving.triton.outcomes import PHASES, Floats, records_of
@@ -189,9 +190,7 @@ class Simulation:
         return json_ready({"model": self.config.name, "version": self.config.version, **figures})
 
     def __str__(self) -> str:
-        from costmodel.reports.text.serving import simulation_text
-
-        return simulation_text(self)
+        return render("text.serving.simulation_text", self)
 
     __repr__ = __str__
 
