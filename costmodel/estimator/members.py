@@ -8,7 +8,7 @@ from typing import Any
 from costmodel.common.errors import LimitError
 from costmodel.estimator.options import Settings
 from costmodel.hardware.spec import Device
-from costmodel.ir.work import UserRule, Work
+from costmodel.ir.work import Trait, UserRule, Work
 from costmodel.ops.costing import Costing
 from costmodel.runtimes.kernel import Runtime, Target
 from costmodel.runtimes.registry import default_runtime, runtime_named
@@ -31,7 +31,7 @@ class Timer:
     def time(self, work: Work) -> Timing:
         timing = self.timings.get(work)
         if timing is None:
-            narrowed = self.tf32 and work.dtype == "float32" and (work.gemms or "opaque" in work.traits)
+            narrowed = self.tf32 and work.dtype == "float32" and (work.gemms or Trait.OPAQUE in work.traits)
             if max(work.flops, work.bytes) > 10**100:
                 raise LimitError("A node has more than 1e100 FLOPs or bytes, the limit. Check its shapes.")
             timing = self.timings[work] = self.model.time(work._replace(dtype="tf32") if narrowed else work)
@@ -82,7 +82,9 @@ class Member:
 
     def timer(self, weight_bytes: int) -> Timer:
         settings = self._settings
-        conditions = Conditions(self.runtime_name, settings.threads, _coarse(weight_bytes))
+        conditions = Conditions(
+            self.runtime.host, self.runtime.names_cpu_kernels, settings.threads, _coarse(weight_bytes)
+        )
         tf32 = settings.dtype == "tf32"
         key = (self.device, conditions, tf32, id(settings.op_estimator))
         if key not in self._timers:

@@ -1,7 +1,7 @@
 """What a kernel has to do, in terms that need neither an operator's name nor a device."""
 
 from collections.abc import Callable, Sequence
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from costmodel.common.caveats import Caveat
@@ -25,6 +25,151 @@ class Kind(StrEnum):
     COPY = "copy"
     VIEW = "view"
     OTHER = "other"
+
+
+class Trait(StrEnum):
+    """How a kernel is implemented. Work rules and runtimes set them, and time models read them."""
+
+    #: The user gave the amounts, and all the arithmetic may run on matrix units.
+    OPAQUE = auto()
+    #: An operand is stretched along some axes; `row` is the run between changes of pattern.
+    BROADCAST = auto()
+    #: An operand is a single number.
+    SCALAR = auto()
+    #: An affine map with a pair of numbers a channel: inference batch norm.
+    PER_CHANNEL = auto()
+    #: Changes the element type: a cast, quantising or dequantising.
+    CAST = auto()
+    #: Adds a bias; adds a second tensor of the output's size, which is its last operand.
+    BIAS = auto()
+    RESIDUAL = auto()
+    #: Ends with a fused activation; and that is a Relu, which needs no pass of its own.
+    ACTIVATION = auto()
+    RELU = auto()
+    #: A product's left operand is stored [k, m]; its right one [n, k].
+    TRANSPOSED_A = auto()
+    TRANSPOSED_B = auto()
+    #: Reads integers and rescales the result; first finds the range of a float operand and quantises it.
+    QUANTIZED = auto()
+    DYNAMIC_QUANTIZATION = auto()
+    #: Packed weights that may be multiplied in int8; an 8-bit product whose second matrix is unsigned.
+    INT8_COMPUTE = auto()
+    UNSIGNED_WEIGHTS = auto()
+    #: Quantises each row with a scale that it first finds for that row, as float8 inference does.
+    ROW_SCALED = auto()
+    #: A float16 product that also accumulates in float16, which doubles a GeForce card's rate.
+    HALF_ACCUMULATE = auto()
+    #: The second matrix was packed into the GEMM kernel's panels when the model was loaded.
+    PREPACKED = auto()
+    #: Images are NHWC; or in blocks of channels, with channels and bytes padded. With neither they are NCHW.
+    CHANNELS_LAST = auto()
+    NCHWC = auto()
+    #: A change from the blocked layout; with both, to it.
+    REORDER = auto()
+    TO_BLOCKED = auto()
+    #: Convolution kernels made for few input channels, for 1x1 filters, and for one filter a channel.
+    NCHW_INPUT = auto()
+    POINTWISE = auto()
+    DEPTHWISE = auto()
+    #: A convolution that first unfolds its input into a buffer.
+    IM2COL = auto()
+    #: A norm without the mean.
+    RMS = auto()
+    #: A pool or reduction that compares instead of adding.
+    MAX = auto()
+    #: A pool whose window is the image: a reduction over space.
+    WHOLE_IMAGE = auto()
+    #: A pool that loads 16 bytes of channels at a time.
+    VECTORISED = auto()
+    #: Runs over axes that are not the innermost, or computes an index for each element.
+    STRIDED = auto()
+    #: How a resize samples.
+    NEAREST = auto()
+    LINEAR = auto()
+    CUBIC = auto()
+    #: What a fused attention does besides its products.
+    MASK = auto()
+    ROTARY = auto()
+    KV_CACHE = auto()
+    #: Writes through indices; writes without reading; sorts, or selects the largest.
+    SCATTER = auto()
+    FILL = auto()
+    SORT = auto()
+    #: Written by a compiler for these shapes and strides.
+    GENERATED = auto()
+    #: Runs on the calling thread alone.
+    SERIAL = auto()
+
+
+class Routine(StrEnum):
+    """A CPU kernel's inner loop. Operators that share one cost the same for each element."""
+
+    ARITHMETIC = auto()
+    ATTENTION = auto()
+    BATCH_NORM = auto()
+    BIAS_GELU = auto()
+    BLOCK_GATHER = auto()
+    BLOCKED_RESIZE = auto()
+    BLOCKED_RESIZE_LINEAR = auto()
+    CONCAT = auto()
+    CONVERT = auto()
+    CONVERT_SCALAR = auto()
+    COPY = auto()
+    CUMULATE = auto()
+    DEQUANTIZE = auto()
+    DIVIDE = auto()
+    DYNAMIC_QUANTIZE = auto()
+    ELU = auto()
+    ERF = auto()
+    EXP = auto()
+    EXPAND = auto()
+    FAST_GELU = auto()
+    GATHER = auto()
+    GELU = auto()
+    GLOBAL_POOL = auto()
+    GROUP_QUERY_ATTENTION = auto()
+    HARD_SWISH = auto()
+    INSTANCE_NORM = auto()
+    INT8_ARITHMETIC = auto()
+    INT8_LOOKUP = auto()
+    LAYER_NORM = auto()
+    LOG = auto()
+    LRN = auto()
+    MULTI_HEAD_ATTENTION = auto()
+    POWER = auto()
+    PROJECTED_ATTENTION = auto()
+    QUANTIZE = auto()
+    QUICK_GELU = auto()
+    REDUCE = auto()
+    REDUCE_COLUMNS = auto()
+    REDUCE_SCALAR = auto()
+    REORDER_INPUT = auto()
+    REORDER_OUTPUT = auto()
+    RESIZE_CUBIC = auto()
+    RESIZE_LINEAR = auto()
+    RESIZE_NEAREST = auto()
+    RESIZE_REPEAT = auto()
+    RMS_NORM = auto()
+    ROTARY = auto()
+    SCALAR = auto()
+    SELECT = auto()
+    SHUFFLE_PIXELS = auto()
+    SIGMOID = auto()
+    SKIP_LAYER_NORM = auto()
+    SKIP_RMS_NORM = auto()
+    SLICE = auto()
+    SOFTMAX = auto()
+    SOFTPLUS = auto()
+    SQUARE = auto()
+    STRIDED_SLICE = auto()
+    STRIDED_SOFTMAX = auto()
+    TOP_K = auto()
+    TRANSPOSE = auto()
+    TRANSPOSE_BLOCKS = auto()
+    TRANSPOSE_ELEMENTS = auto()
+    TRANSPOSE_ROWS = auto()
+    TRIGONOMETRIC = auto()
+    WHERE = auto()
 
 
 class Gemm(NamedTuple):
@@ -97,8 +242,9 @@ class Work(NamedTuple):
     in_place: bool = False
     #: Scratch memory, live only while the kernel runs.
     workspace_bytes: int = 0
-    #: How the kernel is implemented, such as "broadcast" or "channels_last". Rules and runtimes set them.
-    traits: frozenset[str] = frozenset()
+    traits: frozenset[Trait] = frozenset()
+    #: None: the usual loop of its kind.
+    routine: Routine | None = None
     caveats: tuple[Caveat, ...] = ()
 
     @property
@@ -112,11 +258,14 @@ class Work(NamedTuple):
     @property
     def matrix_flops(self) -> int:
         """The arithmetic that may run on matrix units. All that a user states may."""
-        return self.flops if "opaque" in self.traits else 2 * self.macs
+        return self.flops if Trait.OPAQUE in self.traits else 2 * self.macs
 
     @property
     def bytes(self) -> int:
         return sum(self.reads) + sum(self.writes)
+
+    def with_traits(self, *traits: Trait) -> "Work":
+        return self._replace(traits=self.traits.union(traits))
 
 
 class OpCost(NamedTuple):

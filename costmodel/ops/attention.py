@@ -7,7 +7,7 @@ from typing import Any
 from costmodel.common.caveats import Caveat, Reason
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Attention, Gemm, Kind, Work
+from costmodel.ir.work import Attention, Gemm, Kind, Trait, Work
 from costmodel.ops.attention_sizes import (
     HeadSizes,
     decoder_masked_sizes,
@@ -24,10 +24,10 @@ from costmodel.ops.counting import (
     Ops,
     bytes_of,
     contrib,
-    flags,
     rough,
     same_shape,
     share,
+    traits_where,
     work,
 )
 from costmodel.ops.rules import NeedsValue, rule, shape_rule
@@ -40,7 +40,7 @@ def _attending(
     node: Node,
     sizes: HeadSizes,
     causal: bool,
-    traits: Sequence[str],
+    traits: Sequence[Trait],
     extra: Ops = NO_OPS,
     projections: tuple[Gemm, ...] = (),
     **fields: Any,
@@ -48,10 +48,10 @@ def _attending(
     """Both products are dense: what a causal kernel skips is for its time model to say."""
     batch, heads, kv_heads, queries, _, keys, head_size, value_size = sizes
     products = (Gemm(queries, keys, head_size, batch * heads), Gemm(queries, value_size, keys, batch * heads))
-    each_score = SOFTMAX.plus(Ops(1 + ("mask" in traits)))
+    each_score = SOFTMAX.plus(Ops(1 + (Trait.MASK in traits)))
     if node.attrs.get("softcap"):
         each_score = each_score.plus(Ops(2, 1))
-    if "rotary" in traits:
+    if Trait.ROTARY in traits:
         extra = extra.plus(_ROTATE.times(batch * queries * (heads + kv_heads) * head_size))
     return work(
         node,
@@ -117,7 +117,7 @@ def standard_attention_shapes(node: Node) -> Sequence[Tensor]:
 def attention(node: Node) -> Work:
     window = node.attrs.get("left_window_size", -1) + 1
     sizes = _windowed(standard_sizes(node), window)
-    traits = flags(mask=node.optional(3), kv_cache=node.optional(4))
+    traits = traits_where({Trait.MASK: node.optional(3), Trait.KV_CACHE: node.optional(4)})
     return _attending(
         node, sizes, bool(node.attrs.get("is_causal")), traits, caveats=_window_caveats(node, sizes, window)
     )
@@ -141,12 +141,14 @@ def projected_attention(node: Node) -> Work:
     packed = node.op == "PackedAttention"
     projection = Gemm(prod(node.input(0).shape[:-1]), weights.shape[1], weights.shape[0])
     projected = projection.m * projection.n
-    traits = flags(
-        bias=node.optional(2),
-        mask=node.optional(5) or (not (quantized or packed) and node.optional(3)),
-        kv_cache=not packed and node.optional(8 if quantized else 4),
-        rotary=node.attrs.get("do_rotary"),
-        quantized=quantized,
+    traits = traits_where(
+        {
+            Trait.BIAS: node.optional(2),
+            Trait.MASK: node.optional(5) or (not (quantized or packed) and node.optional(3)),
+            Trait.KV_CACHE: not packed and node.optional(8 if quantized else 4),
+            Trait.ROTARY: node.attrs.get("do_rotary"),
+            Trait.QUANTIZED: quantized,
+        }
     )
     dtype = node.outputs[0].dtype
     return _attending(
@@ -154,7 +156,7 @@ def projected_attention(node: Node) -> Work:
         sizes,
         bool(node.attrs.get("unidirectional")),
         traits,
-        DEQUANTIZE.times(quantized).plus(Ops("bias" in traits)).times(projected),
+        DEQUANTIZE.times(quantized).plus(Ops(Trait.BIAS in traits)).times(projected),
         (projection,),
         dtype=dtype,
         weight_dtype="int8" if quantized else None,
@@ -172,7 +174,9 @@ def multi_head_attention_shapes(node: Node) -> Sequence[Tensor]:
 @rule("com.microsoft.MultiHeadAttention")
 def multi_head_attention(node: Node) -> Work:
     bias = node.optional(3)
-    traits = flags(bias=bias, mask=node.optional(4) or node.optional(5), kv_cache=node.optional(6))
+    traits = traits_where(
+        {Trait.BIAS: bias, Trait.MASK: node.optional(4) or node.optional(5), Trait.KV_CACHE: node.optional(6)}
+    )
     causal = bool(node.attrs.get("unidirectional"))
     sizes, caveats = multi_head_sizes(node), _fill_caveats(node, 8)
     cache = _shared_cache(node, sizes, 6) if node.optional(8) else {}
@@ -188,7 +192,7 @@ def decoder_masked_attention_shapes(node: Node) -> Sequence[Tensor]:
 @rule("com.microsoft.DecoderMaskedMultiHeadAttention")
 def decoder_masked_attention(node: Node) -> Work:
     mask = node.optional(3) or node.optional(4)
-    traits = flags(bias=node.optional(10), mask=mask, kv_cache=node.optional(5))
+    traits = traits_where({Trait.BIAS: node.optional(10), Trait.MASK: mask, Trait.KV_CACHE: node.optional(5)})
     sizes, caveats = decoder_masked_sizes(node), _fill_caveats(node, 7)
     cache = _shared_cache(node, sizes, 5) if node.optional(7) else {}
     return _attending(node, sizes, False, traits, _biasing(node, 10), caveats=caveats, **cache)
@@ -203,7 +207,10 @@ def packed_attention_shapes(node: Node) -> Sequence[Tensor]:
 
 @rule("com.microsoft.PackedMultiHeadAttention")
 def packed_attention(node: Node) -> Work:
-    sizes, traits = packed_sizes(node), flags(bias=node.optional(3), mask=node.optional(6))
+    sizes, traits = (
+        packed_sizes(node),
+        traits_where({Trait.BIAS: node.optional(3), Trait.MASK: node.optional(6)}),
+    )
     return _attending(node, sizes, False, traits, _biasing(node, 3), caveats=_padding_caveats(node, sizes))
 
 
@@ -247,7 +254,9 @@ def group_query_attention(node: Node) -> Work:
     sizes, past = _windowed(whole, window), node.optional(3)
     traffic = _shared_cache(node, sizes, 3) if past and past.shape[2] >= whole.keys else {}
     traffic["partial"] = traffic.get("partial", {}) | _cache_rows_read(node, (7, 8), sizes.queries)
-    traits = flags(kv_cache=past, rotary=node.attrs.get("do_rotary"), mask=node.optional(10))
+    traits = traits_where(
+        {Trait.KV_CACHE: past, Trait.ROTARY: node.attrs.get("do_rotary"), Trait.MASK: node.optional(10)}
+    )
     causal = bool(node.attrs.get("causal", 1))
     return _attending(node, sizes, causal, traits, caveats=_window_caveats(node, sizes, window), **traffic)
 
@@ -268,7 +277,7 @@ def rotary_embedding(node: Node) -> Work:
     reads = _cache_rows_read(node, caches, source.shape[0] * source.shape[-2])
     row = node.input(caches[0]).shape[-1]
     ops = _ROTATE.times(source.size)
-    return work(node, Kind.ELEMENTWISE, ops, partial=reads, row=row, traits=["broadcast", "rotary"])
+    return work(node, Kind.ELEMENTWISE, ops, partial=reads, row=row, traits=[Trait.BROADCAST, Trait.ROTARY])
 
 
 @shape_rule("com.microsoft.RelativePositionBias")

@@ -2,7 +2,7 @@
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Gemm, Kind, Work
+from costmodel.ir.work import Gemm, Kind, Trait, Work
 from costmodel.ops.counting import Ops, rough, work
 from costmodel.ops.rules import rule, shape_rule
 
@@ -23,7 +23,7 @@ def control_flow(node: Node) -> Work:
 def stated_work(node: Node, macs: int, flops: int, total_bytes: int | None, dtype: str | None) -> Work:
     """Amounts that the user gave. They say nothing of the shapes of any product."""
     gemms = (Gemm(1, 1, macs),) if macs else ()
-    stated = work(node, Kind.OTHER, Ops(flops - 2 * macs), gemms=gemms, traits=["opaque"])
+    stated = work(node, Kind.OTHER, Ops(flops - 2 * macs), gemms=gemms, traits=[Trait.OPAQUE])
     stated = stated._replace(dtype=dtype or stated.dtype)
     if total_bytes is None:
         return stated

@@ -5,17 +5,17 @@ from math import prod
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Conv, Gemm, Kind, Work
+from costmodel.ir.work import Conv, Gemm, Kind, Trait, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     NO_OPS,
     QUANTIZE,
     Ops,
     carried_state,
-    flags,
     fused_activation,
     product_types,
     share,
+    traits_where,
     work,
 )
 from costmodel.ops.images import Image, image_of, image_result, layout_traits, window_places
@@ -80,7 +80,7 @@ def _convolving(
     conv: Conv,
     bias: Tensor | None,
     extra: Ops = NO_OPS,
-    traits: Sequence[str] = (),
+    traits: Sequence[Trait] = (),
 ) -> Work:
     """The products, one addition an output for the bias, and `extra` in all."""
     if bias and bias.size != conv.out_channels:
@@ -91,7 +91,7 @@ def _convolving(
         extra.plus(Ops(node.outputs[0].size if bias else 0)),
         gemms=(implicit_gemm(conv),),
         conv=conv,
-        traits=[*traits, *flags(bias=bias), *layout_traits(node)],
+        traits=[*traits, *traits_where({Trait.BIAS: bias}), *layout_traits(node)],
         **product_types(node.input(0), node.input(3 if node.op == "QLinearConv" else 1)),
     )
 
@@ -115,7 +115,7 @@ def convolution(node: Node) -> Work:
     """Padded positions count, as they do for the hardware."""
     activation, residual = fused_activation(node), node.optional(3)
     epilogue = activation.plus(Ops(residual is not None)).times(node.outputs[0].size)
-    traits = flags(activation=any(activation), residual=residual)
+    traits = traits_where({Trait.ACTIVATION: any(activation), Trait.RESIDUAL: residual})
     return _convolving(node, _geometry(node, node.input(1)), node.optional(2), epilogue, traits)
 
 
@@ -137,7 +137,7 @@ def quantized_convolution_shapes(node: Node) -> Sequence[Tensor]:
 @rule("QLinearConv", "com.microsoft.QLinearConv")
 def quantized_convolution(node: Node) -> Work:
     rescale = QUANTIZE.times(node.outputs[0].size)
-    return _convolving(node, _geometry(node, node.input(3)), node.optional(8), rescale, ["quantized"])
+    return _convolving(node, _geometry(node, node.input(3)), node.optional(8), rescale, [Trait.QUANTIZED])
 
 
 @rule("DeformConv")
@@ -171,4 +171,4 @@ def causal_convolution(node: Node) -> Work:
     conv = Conv(batch, channels, channels, channels, line, line, kernel, (1,), (dilation,))
     activated = node.attrs.get("activation", "none") != "none"
     epilogue = ACTIVATIONS["Swish"].times(node.outputs[0].size * activated)
-    return _convolving(node, conv, node.optional(2), epilogue, flags(activation=activated))
+    return _convolving(node, conv, node.optional(2), epilogue, traits_where({Trait.ACTIVATION: activated}))

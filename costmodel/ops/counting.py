@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from costmodel.common.caveats import Caveat, Reason
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import BITS, Shape, Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 
 
 class Ops(NamedTuple):
@@ -59,7 +59,7 @@ def work(
     ops: Ops = NO_OPS,
     *,
     partial: Mapping[int, int] | None = None,
-    traits: Iterable[str] = (),
+    traits: Iterable[Trait] = (),
     **fields: Any,
 ) -> Work:
     """Work that does `ops` in all, writes every output once, and reads every operand once.
@@ -88,9 +88,8 @@ def constant_bytes(operands: Sequence[Tensor | None], reads: Sequence[int]) -> i
     return sum(read for operand, read in zip(operands, reads, strict=True) if operand and operand.constant)
 
 
-def flags(**conditions: object) -> list[str]:
-    """The names of the conditions that hold, as traits."""
-    return [name for name, holds in conditions.items() if holds]
+def traits_where(conditions: Mapping[Trait, object]) -> list[Trait]:
+    return [trait for trait, holds in conditions.items() if holds]
 
 
 def first_only(node: Node, count: int) -> dict[int, int]:

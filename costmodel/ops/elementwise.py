@@ -5,7 +5,7 @@ from typing import Any
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     DEQUANTIZE,
@@ -15,8 +15,8 @@ from costmodel.ops.counting import (
     broadcast,
     contrib,
     first_only,
-    flags,
     same_shape,
+    traits_where,
     work,
 )
 from costmodel.ops.movement import view
@@ -76,7 +76,7 @@ def mapping(
     node: Node,
     each: Ops,
     operands: Sequence[Tensor | None] | None = None,
-    traits: Sequence[str] = (),
+    traits: Sequence[Trait] = (),
     **fields: Any,
 ) -> Work:
     """`each` for every output element. `operands` are those that broadcast; by default, all."""
@@ -92,7 +92,7 @@ def mapping(
         node,
         Kind.ELEMENTWISE,
         each.times(result.size),
-        traits=[*traits, *flags(broadcast=stretched, scalar=scalar)],
+        traits=[*traits, *traits_where({Trait.BROADCAST: stretched, Trait.SCALAR: scalar})],
         **(defaults | fields),
     )
 
@@ -161,7 +161,7 @@ def cast(node: Node) -> Work:
     source = node.input(0)
     if source.dtype == node.outputs[0].dtype:
         return view(node)
-    return mapping(node, Ops(1), [source], ["cast"], partial=first_only(node, source.bytes))
+    return mapping(node, Ops(1), [source], [Trait.CAST], partial=first_only(node, source.bytes))
 
 
 @shape_rule("Dropout")
@@ -188,14 +188,14 @@ def quantize_shapes(node: Node) -> Sequence[Tensor]:
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear", "Pack")
 def quantize(node: Node) -> Work:
     size = node.input(0).size
-    return work(node, Kind.ELEMENTWISE, QUANTIZE.times(size), elements=size, traits=["cast"])
+    return work(node, Kind.ELEMENTWISE, QUANTIZE.times(size), elements=size, traits=[Trait.CAST])
 
 
 @rule("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node) -> Work:
     """One pass finds the range and a second quantises."""
     ops = QUANTIZE.plus(Ops(2)).times(node.input(0).size)
-    return work(node, Kind.ELEMENTWISE, ops, traits=["cast", "dynamic_quantization"])
+    return work(node, Kind.ELEMENTWISE, ops, traits=[Trait.CAST, Trait.DYNAMIC_QUANTIZATION])
 
 
 @shape_rule("com.microsoft.DequantizeLinear")
@@ -206,7 +206,9 @@ def dequantize_shapes(node: Node) -> Sequence[Tensor]:
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear", "DequantizePacked", "Unpack")
 def dequantize(node: Node) -> Work:
     result = node.outputs[0]
-    return work(node, Kind.ELEMENTWISE, DEQUANTIZE.times(result.size), dtype=result.dtype, traits=["cast"])
+    return work(
+        node, Kind.ELEMENTWISE, DEQUANTIZE.times(result.size), dtype=result.dtype, traits=[Trait.CAST]
+    )
 
 
 @shape_rule("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
@@ -224,7 +226,7 @@ def quantized_mapping(node: Node) -> Work:
     """A function of one byte is a table look-up; two operands are widened, combined and narrowed."""
     operands = [node.input(index) for index in _QUANTIZED_OPERANDS[node.qualified_op]]
     each = Ops(1) if len(operands) == 1 else DEQUANTIZE.times(2).plus(_ADD).plus(QUANTIZE)
-    return mapping(node, each, operands, ["quantized"], dtype=node.outputs[0].dtype)
+    return mapping(node, each, operands, [Trait.QUANTIZED], dtype=node.outputs[0].dtype)
 
 
 @rule("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor, tensor
-from costmodel.ops.counting import flags
+from costmodel.ir.work import Trait
+from costmodel.ops.counting import traits_where
 
 
 class Image(NamedTuple):
@@ -56,5 +57,7 @@ def window_places(node: Node, space: Shape, kernel: Shape) -> Shape:
     return tuple(places)
 
 
-def layout_traits(node: Node) -> list[str]:
-    return flags(channels_last=is_channels_last(node), nchwc=node.domain.endswith("nchwc"))
+def layout_traits(node: Node) -> list[Trait]:
+    return traits_where(
+        {Trait.CHANNELS_LAST: is_channels_last(node), Trait.NCHWC: node.domain.endswith("nchwc")}
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import DEQUANTIZE, Ops, axis_of, bytes_of, checked_axis, most_kept, share, work
 from costmodel.ops.onnx_reference import infer_with_onnx
 from costmodel.ops.rules import NeedsValue, rule, shape_rule
@@ -84,7 +84,9 @@ def scatter(node: Node) -> Work:
     updates = node.input(2)
     combining = node.attrs.get("reduction", "none") != "none"
     row = prod(node.input(0).shape[node.input(1).shape[-1] :]) if node.op == "ScatterND" else 1
-    return work(node, Kind.GATHER, Ops(updates.size * combining), row=row, in_place=True, traits=["scatter"])
+    return work(
+        node, Kind.GATHER, Ops(updates.size * combining), row=row, in_place=True, traits=[Trait.SCATTER]
+    )
 
 
 @rule("TensorScatter")
@@ -99,7 +101,7 @@ def update_cache(node: Node) -> Work:
         elements=update.size,
         row=prod(update.shape[axis_of(node, -2) :]),
         in_place=True,
-        traits=["scatter"],
+        traits=[Trait.SCATTER],
     )
 
 
@@ -119,7 +121,7 @@ def max_unpool_shapes(node: Node) -> list[Tensor]:
 @rule("MaxUnpool", "Col2Im")
 def spread(node: Node) -> Work:
     additions = node.input(0).size if node.op == "Col2Im" else 0
-    return work(node, Kind.GATHER, Ops(additions), row=1, traits=["scatter"])
+    return work(node, Kind.GATHER, Ops(additions), row=1, traits=[Trait.SCATTER])
 
 
 @rule("NegativeLogLikelihoodLoss")

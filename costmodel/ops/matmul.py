@@ -7,7 +7,7 @@ from typing import Any
 from costmodel.common.caveats import Caveat
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import NAMES, Shape, Tensor, tensor
-from costmodel.ir.work import Gemm, Kind, Work
+from costmodel.ir.work import Gemm, Kind, Trait, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     DEQUANTIZE,
@@ -18,11 +18,11 @@ from costmodel.ops.counting import (
     Ops,
     broadcast,
     contrib,
-    flags,
     fused_activation,
     product_types,
     rough,
     same_shape,
+    traits_where,
     work,
 )
 from costmodel.ops.rules import rule, shape_rule
@@ -63,7 +63,7 @@ def _product(
     right: Tensor,
     bias: Tensor | None = None,
     each: Ops = NO_OPS,
-    traits: Sequence[str] = (),
+    traits: Sequence[Trait] = (),
     **fields: Any,
 ) -> Work:
     """Operand 0 times `right`, as the node's attributes orient them, then `each` on every result."""
@@ -71,11 +71,13 @@ def _product(
     _check_bias(bias, result.shape)
     activation = fused_activation(node)
     each = each.plus(activation).plus(Ops((bias is not None) + (node.attrs.get("alpha", 1) != 1)))
-    described = flags(
-        bias=bias,
-        activation=any(activation),
-        transposed_a=node.attrs.get("transA"),
-        transposed_b=node.attrs.get("transB"),
+    described = traits_where(
+        {
+            Trait.BIAS: bias,
+            Trait.ACTIVATION: any(activation),
+            Trait.TRANSPOSED_A: node.attrs.get("transA"),
+            Trait.TRANSPOSED_B: node.attrs.get("transB"),
+        }
     )
     if "gemms" not in fields:
         fields["gemms"] = (gemm_of(oriented(node, left.shape, "A"), oriented(node, right.shape, "B")),)
@@ -113,7 +115,7 @@ def matmul(node: Node) -> Work:
 
 @rule("com.microsoft.GemmFastGelu")
 def gemm_fast_gelu(node: Node) -> Work:
-    return _product(node, node.input(1), node.optional(2), TANH_GELU, ["activation"])
+    return _product(node, node.input(1), node.optional(2), TANH_GELU, [Trait.ACTIVATION])
 
 
 @shape_rule("com.microsoft.MatMulInteger16")
@@ -129,7 +131,7 @@ def integer_matmul(node: Node) -> Work:
 
 @rule("QLinearMatMul")
 def quantized_matmul(node: Node) -> Work:
-    return _product(node, node.input(3), each=QUANTIZE, traits=["quantized"])
+    return _product(node, node.input(3), each=QUANTIZE, traits=[Trait.QUANTIZED])
 
 
 @shape_rule("com.microsoft.QGemm")
@@ -141,7 +143,7 @@ def quantized_gemm_shapes(node: Node) -> Sequence[Tensor]:
 @rule("com.microsoft.QGemm")
 def quantized_gemm(node: Node) -> Work:
     rescale = QUANTIZE if node.optional(7) else DEQUANTIZE
-    return _product(node, node.input(3), node.optional(6), rescale, ["quantized"])
+    return _product(node, node.input(3), node.optional(6), rescale, [Trait.QUANTIZED])
 
 
 @shape_rule("com.microsoft.MatMulIntegerToFloat")
@@ -151,12 +153,12 @@ def integer_product_to_float_shapes(node: Node) -> Sequence[Tensor]:
 
 @rule("com.microsoft.MatMulIntegerToFloat")
 def integer_matmul_to_float(node: Node) -> Work:
-    return _product(node, node.input(1), node.optional(6), DEQUANTIZE, ["quantized"])
+    return _product(node, node.input(1), node.optional(6), DEQUANTIZE, [Trait.QUANTIZED])
 
 
 @rule("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(node: Node) -> Work:
-    traits = ["quantized", "dynamic_quantization"]
+    traits = [Trait.QUANTIZED, Trait.DYNAMIC_QUANTIZATION]
     product = _product(node, node.input(1), node.optional(4), DEQUANTIZE, traits, **_INT8)
     size = node.input(0).size
     quantising = QUANTIZE.plus(Ops(2)).times(size)
@@ -176,7 +178,10 @@ def packed_matmul(node: Node) -> Work:
         node,
         node.input(1),
         node.optional(5),
-        traits=["transposed_b", *flags(int8_compute=node.attrs.get("accuracy_level") == 4)],
+        traits=[
+            Trait.TRANSPOSED_B,
+            *traits_where({Trait.INT8_COMPUTE: node.attrs.get("accuracy_level") == 4}),
+        ],
         gemms=(gemm_of(node.input(0).shape, (node.attrs["K"], node.attrs["N"])),),
         weight_dtype=f"int{node.attrs.get('bits', 4)}",
     )
@@ -211,7 +216,7 @@ def grouped_matmul(node: Node) -> Work:
         Ops(result.size * biased),
         partial=reads,
         gemms=_expert_gemms(rows, used, result.shape[-1], k),
-        traits=flags(bias=biased, transposed_b=node.attrs.get("transB")),
+        traits=traits_where({Trait.BIAS: biased, Trait.TRANSPOSED_B: node.attrs.get("transB")}),
         caveats=_routing_caveats(node, tokens),
     )
 

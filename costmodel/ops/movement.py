@@ -8,7 +8,7 @@ import numpy as np
 from costmodel.ir.node import Node
 from costmodel.ir.stored_tensors import describe, known_tensor, small_value, stored_tensor
 from costmodel.ir.tensor import Shape, Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import (
     DEQUANTIZE,
     QUANTIZE,
@@ -17,8 +17,8 @@ from costmodel.ops.counting import (
     checked_axis,
     contiguous_run,
     first_only,
-    flags,
     same_shape,
+    traits_where,
     work,
 )
 from costmodel.ops.images import image_of, image_result
@@ -108,12 +108,12 @@ def description(node: Node) -> Work:
 def fill(node: Node) -> Work:
     result = node.outputs[0]
     ops = Ops(result.size if node.op == "Range" else 0)
-    return work(node, Kind.COPY, ops, partial=first_only(node, 0), dtype=result.dtype, traits=["fill"])
+    return work(node, Kind.COPY, ops, partial=first_only(node, 0), dtype=result.dtype, traits=[Trait.FILL])
 
 
 @rule("OneHot")
 def one_hot(node: Node) -> Work:
-    return work(node, Kind.COPY, dtype=node.outputs[0].dtype, traits=["fill"])
+    return work(node, Kind.COPY, dtype=node.outputs[0].dtype, traits=[Trait.FILL])
 
 
 def _unmoved_run(shape: Shape, order: Sequence[int]) -> int:
@@ -156,7 +156,12 @@ def reorder_output_shapes(node: Node) -> Sequence[Tensor]:
 
 @rule("com.microsoft.nchwc.ReorderInput", "com.microsoft.nchwc.ReorderOutput")
 def reorder(node: Node) -> Work:
-    return work(node, Kind.TRANSPOSE, row=1, traits=flags(reorder=True, to_blocked=node.op == "ReorderInput"))
+    return work(
+        node,
+        Kind.TRANSPOSE,
+        row=1,
+        traits=traits_where({Trait.REORDER: True, Trait.TO_BLOCKED: node.op == "ReorderInput"}),
+    )
 
 
 @rule("Concat")
@@ -178,7 +183,7 @@ def quantized_concat(node: Node) -> Work:
     result = node.outputs[0]
     ops = DEQUANTIZE.plus(QUANTIZE).times(result.size)
     row = prod(result.shape[checked_axis(node.attrs["axis"], result.shape) :]) // (len(node.inputs) // 3)
-    return work(node, Kind.COPY, ops, dtype=result.dtype, row=row, traits=["quantized"])
+    return work(node, Kind.COPY, ops, dtype=result.dtype, row=row, traits=[Trait.QUANTIZED])
 
 
 @rule("Split")
@@ -225,7 +230,7 @@ def expand(node: Node) -> Work:
         Kind.COPY,
         partial=first_only(node, source.bytes),
         row=contiguous_run(result.shape, aligned),
-        traits=["broadcast"] if source.size < result.size else [],
+        traits=[Trait.BROADCAST] if source.size < result.size else [],
     )
 
 

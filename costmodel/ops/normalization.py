@@ -6,7 +6,7 @@ from typing import Any
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
     DEQUANTIZE,
@@ -19,9 +19,9 @@ from costmodel.ops.counting import (
     checked_axis,
     contrib,
     extent,
-    flags,
     same_shape,
     share,
+    traits_where,
     work,
 )
 from costmodel.ops.images import image_of
@@ -34,7 +34,7 @@ _RMS = 4
 
 
 def _normalizing(
-    node: Node, row: int, each: int, traits: Sequence[str] = (), activation: Ops = NO_OPS, **fields: Any
+    node: Node, row: int, each: int, traits: Sequence[Trait] = (), activation: Ops = NO_OPS, **fields: Any
 ) -> Work:
     """`each` operations and the activation for an element, and an inverse root a row."""
     size = node.outputs[0].size
@@ -56,8 +56,8 @@ def batch_norm(node: Node) -> Work:
     # Before opset 9, spatial=0 kept statistics for every position.
     _check_scale(node.input(1), channels, channels * plane)
     if node.attrs.get("training_mode"):
-        return _normalizing(node, source.shape[0] * plane, _STANDARDIZE + 1, ["strided"])
-    traits = ["per_channel", "broadcast"]
+        return _normalizing(node, source.shape[0] * plane, _STANDARDIZE + 1, [Trait.STRIDED])
+    traits = [Trait.PER_CHANNEL, Trait.BROADCAST]
     row = plane if plane > 1 else channels
     return work(node, Kind.ELEMENTWISE, Ops(2 * source.size), row=row, in_place=True, traits=traits)
 
@@ -76,7 +76,9 @@ def layer_norm(node: Node) -> Work:
         raise ValueError(f"its scale {list(scale.shape)} does not fit its input {list(shape)}")
     rms, bias = node.op != "LayerNormalization", node.optional(2)
     each = _RMS if rms else _STANDARDIZE + (bias is not None)
-    return _normalizing(node, prod(shape[axis_of(node, -1) :]), each, flags(rms=rms, bias=bias))
+    return _normalizing(
+        node, prod(shape[axis_of(node, -1) :]), each, traits_where({Trait.RMS: rms, Trait.BIAS: bias})
+    )
 
 
 @shape_rule("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
@@ -93,7 +95,9 @@ def skip_layer_norm(node: Node) -> Work:
     _check_scale(node.input(2), row)
     biases = sum(operand is not None for operand in node.inputs[3:])
     each = (_RMS if rms else _STANDARDIZE) + 1 + biases
-    return _normalizing(node, row, each, flags(rms=rms, residual=True, bias=biases))
+    return _normalizing(
+        node, row, each, traits_where({Trait.RMS: rms, Trait.RESIDUAL: True, Trait.BIAS: biases})
+    )
 
 
 @shape_rule("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
@@ -118,7 +122,7 @@ def embed_layer_norm(node: Node) -> Work:
 def instance_norm(node: Node) -> Work:
     image = image_of(node, node.input(0))
     _check_scale(node.input(1), image.channels)
-    return _normalizing(node, prod(image.space), _STANDARDIZE + 1, ["bias"])
+    return _normalizing(node, prod(image.space), _STANDARDIZE + 1, [Trait.BIAS])
 
 
 def _group_row(node: Node, groups: int) -> int:
@@ -133,7 +137,7 @@ shape_rule("GroupNormalization", "MeanVarianceNormalization", *contrib("GroupNor
 
 @rule("GroupNormalization")
 def group_norm(node: Node) -> Work:
-    return _normalizing(node, _group_row(node, node.attrs["num_groups"]), _STANDARDIZE + 1, ["bias"])
+    return _normalizing(node, _group_row(node, node.attrs["num_groups"]), _STANDARDIZE + 1, [Trait.BIAS])
 
 
 @shape_rule("com.microsoft.SkipGroupNorm")
@@ -146,33 +150,35 @@ def skip_group_norm_shapes(node: Node) -> Sequence[Tensor]:
 def fused_group_norm(node: Node) -> Work:
     added = sum(operand is not None for operand in node.inputs[3:])
     activated = bool(node.attrs.get("activation"))
-    traits = flags(bias=True, residual=added, activation=activated)
+    traits = traits_where({Trait.BIAS: True, Trait.RESIDUAL: added, Trait.ACTIVATION: activated})
     row, swish = _group_row(node, node.attrs["groups"]), ACTIVATIONS["Swish"].times(activated)
     return _normalizing(node, row, _STANDARDIZE + 1 + added, traits, swish)
 
 
 @rule("com.microsoft.GatedRMSNorm")
 def gated_rms_norm(node: Node) -> Work:
-    return _normalizing(node, node.input(1).size, _RMS + 1, ["rms", "activation"], ACTIVATIONS["Swish"])
+    return _normalizing(
+        node, node.input(1).size, _RMS + 1, [Trait.RMS, Trait.ACTIVATION], ACTIVATIONS["Swish"]
+    )
 
 
 @rule("MeanVarianceNormalization")
 def mean_variance_norm(node: Node) -> Work:
     shape = node.input(0).shape
     row = prod(shape[checked_axis(axis, shape)] for axis in node.attrs.get("axes", (0, 2, 3)))
-    return _normalizing(node, row, _STANDARDIZE - 1, ["strided"])
+    return _normalizing(node, row, _STANDARDIZE - 1, [Trait.STRIDED])
 
 
-def _along_axis(node: Node) -> tuple[int, list[str]]:
+def _along_axis(node: Node) -> tuple[int, list[Trait]]:
     """The extent of the `axis` attribute, and whether its elements lie apart."""
     shape, axis = node.input(0).shape, axis_of(node, -1)
-    return extent(shape, axis), flags(strided=prod(shape[axis + 1 :]) > 1)
+    return extent(shape, axis), traits_where({Trait.STRIDED: prod(shape[axis + 1 :]) > 1})
 
 
 @rule("LpNormalization")
 def lp_norm(node: Node) -> Work:
     row, traits = _along_axis(node)
-    return _normalizing(node, row, _RMS - 1, ["rms", *traits])
+    return _normalizing(node, row, _RMS - 1, [Trait.RMS, *traits])
 
 
 @rule("LRN")
@@ -180,7 +186,7 @@ def local_response_norm(node: Node) -> Work:
     """A sum of squares over neighbouring channels, and a power, for each element."""
     window = node.attrs["size"]
     ops = Ops(2 * window + 3, 2).times(node.input(0).size)
-    return work(node, Kind.NORM, ops, row=window, traits=["strided"])
+    return work(node, Kind.NORM, ops, row=window, traits=[Trait.STRIDED])
 
 
 shape_rule(*contrib("BiasSoftmax QLinearSoftmax"))(same_shape)
@@ -191,12 +197,12 @@ def softmax(node: Node) -> Work:
     source = node.input(0)
     if node.attrs.get("opset", node.opset) < 13:
         # The older form flattens everything from the axis on.
-        row, traits = prod(source.shape[axis_of(node, min(1, len(source.shape) - 1)) :]), list[str]()
+        row, traits = prod(source.shape[axis_of(node, min(1, len(source.shape) - 1)) :]), list[Trait]()
     else:
         row, traits = _along_axis(node)
     each = Ops(2) if node.op == "Hardmax" else SOFTMAX
     if node.domain:
-        each, traits = each.plus(DEQUANTIZE).plus(QUANTIZE), [*traits, "quantized"]
+        each, traits = each.plus(DEQUANTIZE).plus(QUANTIZE), [*traits, Trait.QUANTIZED]
     return work(node, Kind.SOFTMAX, each.times(source.size), row=row, in_place=True, traits=traits)
 
 
@@ -204,7 +210,7 @@ def softmax(node: Node) -> Work:
 def bias_softmax(node: Node) -> Work:
     source = node.input(0)
     row = prod(source.shape[axis_of(node, 1) :])
-    return work(node, Kind.SOFTMAX, SOFTMAX.plus(Ops(1)).times(source.size), row=row, traits=["bias"])
+    return work(node, Kind.SOFTMAX, SOFTMAX.plus(Ops(1)).times(source.size), row=row, traits=[Trait.BIAS])
 
 
 @rule("SoftmaxCrossEntropyLoss")

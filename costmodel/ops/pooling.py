@@ -5,8 +5,8 @@ from math import prod
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor
-from costmodel.ir.work import Conv, Kind, Work
-from costmodel.ops.counting import QUANTIZE, Ops, flags, work
+from costmodel.ir.work import Conv, Kind, Trait, Work
+from costmodel.ops.counting import QUANTIZE, Ops, traits_where, work
 from costmodel.ops.images import image_of, image_result, layout_traits, window_places
 from costmodel.ops.rules import rule, shape_rule
 
@@ -24,7 +24,9 @@ def _pooling(node: Node, kernel: Shape, elements: int) -> Work:
         each = Ops(2 * window, 1) if "Lp" in node.op else Ops(window)
     quantized = node.op.startswith("QLinear")
     ops = each.plus(QUANTIZE.times(quantized)).times(node.outputs[0].size)
-    traits = flags(max="Max" in node.op, quantized=quantized, whole_image=kernel == space)
+    traits = traits_where(
+        {Trait.MAX: "Max" in node.op, Trait.QUANTIZED: quantized, Trait.WHOLE_IMAGE: kernel == space}
+    )
     traits += layout_traits(node)
     return work(node, Kind.POOL, ops, conv=geometry, row=window, elements=elements, traits=traits)
 

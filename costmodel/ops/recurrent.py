@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Gemm, Kind, Work
-from costmodel.ops.counting import Ops, carried_state, flags, product_types, work
+from costmodel.ir.work import Gemm, Kind, Trait, Work
+from costmodel.ops.counting import Ops, carried_state, product_types, traits_where, work
 from costmodel.ops.rules import rule, shape_rule
 
 #: A cell's gates, and its arithmetic for each hidden unit besides the products and biases.
@@ -53,7 +53,9 @@ def recurrence(node: Node) -> Work:
         ),
         elements=units,
         row=hidden,
-        traits=flags(bias=bias, quantized=quantized, dynamic_quantization=quantized),
+        traits=traits_where(
+            {Trait.BIAS: bias, Trait.QUANTIZED: quantized, Trait.DYNAMIC_QUANTIZATION: quantized}
+        ),
         **product_types(node.input(1 if quantized else 0), node.input(1)),
     )
 

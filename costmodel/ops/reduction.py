@@ -6,7 +6,7 @@ from math import prod
 from costmodel.ir.node import Node
 from costmodel.ir.stored_tensors import known_tensor
 from costmodel.ir.tensor import Shape, Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import (
     QUANTIZE,
     SOFTMAX,
@@ -15,10 +15,10 @@ from costmodel.ops.counting import (
     checked_axis,
     extent,
     first_only,
-    flags,
     log2_ceil,
     most_kept,
     rough,
+    traits_where,
     work,
 )
 from costmodel.ops.onnx_reference import evaluate, is_computable
@@ -71,7 +71,12 @@ def reduce(node: Node) -> Work:
         partial=first_only(node, source.bytes),
         elements=source.size,
         row=source.size // results if results else 0,
-        traits=flags(max=node.op.endswith(("Max", "Min")), strided=axes and _lie_apart(source.shape, axes)),
+        traits=traits_where(
+            {
+                Trait.MAX: node.op.endswith(("Max", "Min")),
+                Trait.STRIDED: axes and _lie_apart(source.shape, axes),
+            }
+        ),
     )
 
 
@@ -85,7 +90,7 @@ def running_total(node: Node) -> Work:
         (Ops(3, 2) if node.op == "LogCumSumExp" else Ops(1)).times(source.size),
         partial=first_only(node, source.bytes),
         row=extent(source.shape, checked_axis(axes[0], source.shape)),
-        traits=flags(strided=_lie_apart(source.shape, axes)),
+        traits=traits_where({Trait.STRIDED: _lie_apart(source.shape, axes)}),
     )
 
 
@@ -95,7 +100,9 @@ def top_k(node: Node) -> Work:
     source, axis = node.input(0), axis_of(node, -1)
     compares = source.size * max(log2_ceil(extent(node.outputs[0].shape, axis)), 1)
     row = extent(source.shape, axis)
-    return work(node, Kind.REDUCE, Ops(compares), elements=source.size, row=row, traits=["max", "sort"])
+    return work(
+        node, Kind.REDUCE, Ops(compares), elements=source.size, row=row, traits=[Trait.MAX, Trait.SORT]
+    )
 
 
 def _computed_or_bounded(node: Node, bounds: list[Tensor]) -> list[Tensor]:
@@ -114,7 +121,7 @@ def unique_shapes(node: Node) -> list[Tensor]:
 @rule("Unique")
 def unique(node: Node) -> Work:
     size = node.input(0).size
-    return work(node, Kind.OTHER, Ops(size * log2_ceil(size)), elements=size, traits=["sort"])
+    return work(node, Kind.OTHER, Ops(size * log2_ceil(size)), elements=size, traits=[Trait.SORT])
 
 
 @shape_rule("NonZero")
@@ -147,7 +154,7 @@ def non_max_suppression(node: Node) -> Work:
         Kind.OTHER,
         Ops(scores.size * (log2_ceil(boxes) + 12 * kept // 2)),
         elements=scores.size,
-        traits=["sort"],
+        traits=[Trait.SORT],
         caveats=rough(node, "is counted as if every box passed the score threshold"),
     )
 

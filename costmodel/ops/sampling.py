@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import Ops, first_only, rough, share, work
 from costmodel.ops.images import image_result, layout_traits
 from costmodel.ops.rules import rule, shape_rule
 
 #: The neighbours that a mode blends along one axis.
-_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_TAPS = {Trait.NEAREST: 1, Trait.LINEAR: 2, Trait.CUBIC: 4}
 
 
-def _mode(node: Node, default: str) -> str:
+def _mode(node: Node, default: str) -> Trait:
     mode = str(node.attrs.get("mode", default)).removeprefix("bi").removeprefix("tri")
     if mode not in _TAPS:
         raise ValueError(f"mode {node.attrs['mode']!r} is none of {', '.join(_TAPS)}")
-    return mode
+    return Trait(mode)
 
 
 def _blend(taps: int) -> Ops:
@@ -87,6 +87,6 @@ def region_pool(node: Node) -> Work:
         _blend(taps).times(node.outputs[0].size),
         partial={0: _touched(node, taps)},
         row=taps,
-        traits=["linear"],
+        traits=[Trait.LINEAR],
         caveats=() if ratio else rough(node, "is counted at 2 x 2 samples a bin, as region sizes are data"),
     )

@@ -2,7 +2,7 @@
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import Ops, checked_axis, first_only, log2_ceil, work
 from costmodel.ops.rules import NeedsValue, rule, shape_rule
 
@@ -60,4 +60,6 @@ def stft(node: Node) -> Work:
 def generated(node: Node) -> Work:
     result = node.outputs[0]
     ops = _GENERATED[node.op].times(result.size)
-    return work(node, Kind.ELEMENTWISE, ops, partial=first_only(node, 0), dtype=result.dtype, traits=["fill"])
+    return work(
+        node, Kind.ELEMENTWISE, ops, partial=first_only(node, 0), dtype=result.dtype, traits=[Trait.FILL]
+    )

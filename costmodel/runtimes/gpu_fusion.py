@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from costmodel.ir.program import Value
-from costmodel.ir.work import Kind, Work
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.fusion import fuse
-from costmodel.runtimes import gpu_traits as traits
 from costmodel.runtimes.kernel import Kernel, Target
 
 #: Inductor's limit on the operators of one kernel.
@@ -44,7 +43,7 @@ class Group:
 
 def can_generate(kernel: Kernel) -> bool:
     work = kernel.work
-    return work.kind in _RANKS and "sort" not in work.traits and not kernel.steps[0].node.name
+    return work.kind in _RANKS and Trait.SORT not in work.traits and not kernel.steps[0].node.name
 
 
 def joins_generated(group: Group, kernel: Kernel) -> bool:
@@ -52,17 +51,17 @@ def joins_generated(group: Group, kernel: Kernel) -> bool:
     main, work = group.main.work, kernel.work
     if not can_generate(group.main) or not can_generate(kernel):
         return False
-    if work.kind in _NEEDS_STORED_OPERANDS and traits.WHOLE_IMAGE not in work.traits:
+    if work.kind in _NEEDS_STORED_OPERANDS and Trait.WHOLE_IMAGE not in work.traits:
         return False
     # Only a reduction along rows can go on to use its result on every element.
-    across_rows = traits.WHOLE_IMAGE in main.traits or (
-        main.kind is Kind.REDUCE and traits.STRIDED in main.traits
+    across_rows = Trait.WHOLE_IMAGE in main.traits or (
+        main.kind is Kind.REDUCE and Trait.STRIDED in main.traits
     )
     return not across_rows or work.elements < main.elements
 
 
 def generated(work: Work) -> Work:
-    return work._replace(traits=work.traits | {traits.GENERATED}) if work.kind in _RANKS else work
+    return work._replace(traits=work.traits | {Trait.GENERATED}) if work.kind in _RANKS else work
 
 
 def fuse_kernels(

@@ -1,6 +1,6 @@
 """What a runtime is given, and the kernels that it answers with."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from costmodel.hardware.spec import Device
 from costmodel.ir.node import Node
 from costmodel.ir.program import Step, Value
 from costmodel.ir.work import Work
+from costmodel.timing.model import Evidence, Host
 
 
 @dataclass(slots=True, eq=False)
@@ -77,3 +78,7 @@ class Runtime(NamedTuple):
     reserve_bytes: Callable[[Device, int, int], int]
     #: What the summary should say of this runtime on a device, such as that it is not validated.
     notes: Callable[[Device], tuple[str, ...]] = lambda device: ()
+    host: Host | None = None
+    names_cpu_kernels: bool = False
+    #: By the kind of device.
+    evidence: Mapping[str, Evidence] = {}

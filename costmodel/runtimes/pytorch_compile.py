@@ -8,6 +8,7 @@ from costmodel.runtimes.kernel import Kernel, Region, Runtime, Target
 from costmodel.runtimes.pytorch.dispatch import Style
 from costmodel.runtimes.pytorch.eager import lower_calls
 from costmodel.runtimes.pytorch.idioms import Call, is_decomposed_sdpa
+from costmodel.timing.model import Evidence, Host
 
 #: Inductor leaves the layout alone in a graph with this many operators for each convolution.
 _OPERATORS_A_CONVOLUTION = 300
@@ -46,4 +47,11 @@ def _lower(region: Region, target: Target) -> list[Kernel]:
     return kernels
 
 
-RUNTIME = Runtime(_lower, pytorch.RUNTIME.reserve_bytes, lambda device: gpu_notes("pytorch-compile", device))
+RUNTIME = Runtime(
+    _lower,
+    pytorch.RUNTIME.reserve_bytes,
+    lambda device: gpu_notes("pytorch-compile", device),
+    Host(0.8, guards=True),
+    False,
+    {"gpu": Evidence.MODELS},
+)

@@ -5,14 +5,14 @@ from collections import Counter
 from costmodel.hardware.spec import Device
 from costmodel.ir.program import Value
 from costmodel.ir.tensor import BITS
-from costmodel.ir.work import Kind, Work
-from costmodel.runtimes import gpu_traits as traits
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.runtimes.gpu_fusion import Group, can_generate, fuse_kernels, joins_generated
 from costmodel.runtimes.gpu_runtime import gpu_notes, reserve_bytes
 from costmodel.runtimes.kernel import Kernel, Region, Runtime, Target
-from costmodel.runtimes.pytorch.dispatch import VIEW, Style, with_traits
+from costmodel.runtimes.pytorch.dispatch import VIEW, Style
 from costmodel.runtimes.pytorch.eager import lower_calls
 from costmodel.runtimes.pytorch.idioms import Call
+from costmodel.timing.model import Evidence, Host
 
 #: An engine plans its activations' addresses ahead, which leaves few gaps.
 _PLANNING_SLACK = 0.05
@@ -32,8 +32,8 @@ def _lower(region: Region, target: Target) -> list[Kernel]:
             continue
         if kernel.work.kind in _PRODUCTS:
             _choose_precision(kernel)
-        elif kernel.work.kind is Kind.POOL and traits.CHANNELS_LAST in kernel.work.traits:
-            kernel.work = with_traits(kernel.work, traits.VECTORISED)
+        elif kernel.work.kind is Kind.POOL and Trait.CHANNELS_LAST in kernel.work.traits:
+            kernel.work = kernel.work.with_traits(Trait.VECTORISED)
         elif _is_folded_conversion(kernel) and region.kept.isdisjoint(kernel.outputs):
             kernel.work, kernel.elided = VIEW, True
         elif kernel.op == "QuantizeLinear":
@@ -51,7 +51,7 @@ def _lower(region: Region, target: Target) -> list[Kernel]:
     for kernel in fused:
         if kernel.work.kind in (Kind.NORM, Kind.SOFTMAX):
             # These stay library kernels when they take in a residual sum or quantise their result.
-            kernel.work = kernel.work._replace(traits=kernel.work.traits - {traits.GENERATED})
+            kernel.work = kernel.work._replace(traits=kernel.work.traits - {Trait.GENERATED})
     return fused
 
 
@@ -94,7 +94,7 @@ def _choose_precision(kernel: Kernel) -> None:
             dtype=left.tensor.dtype if left else work.dtype,
             weight_dtype=None if left else right.tensor.dtype,
         )
-    kernel.work = with_traits(work, traits.HALF_ACCUMULATE) if work.dtype == "float16" else work
+    kernel.work = work.with_traits(Trait.HALF_ACCUMULATE) if work.dtype == "float16" else work
 
 
 def _store_viewed_outputs(kernels: list[Kernel], region: Region, target: Target) -> None:
@@ -118,4 +118,6 @@ def _reserve(device: Device, weight_bytes: int, activation_bytes: int) -> int:
     return reserve_bytes(device, activation_bytes, _PLANNING_SLACK)
 
 
-RUNTIME = Runtime(_lower, _reserve, lambda device: gpu_notes("tensorrt", device))
+RUNTIME = Runtime(
+    _lower, _reserve, lambda device: gpu_notes("tensorrt", device), Host(), False, {"gpu": Evidence.KERNELS}
+)

@@ -1,15 +1,38 @@
 """What every time model is told, and what it answers."""
 
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from costmodel.common.caveats import Caveat
 from costmodel.ir.work import Work
 
 
+class Host(NamedTuple):
+    """What a runtime's host does for each run and each kernel."""
+
+    #: Its time to issue a GPU kernel, over eager PyTorch's. 0: the kernels are replayed without it.
+    issue_share: float = 0.0
+    #: It interprets every call, so that a view costs time too, and so does each kernel of a CPU.
+    interprets: bool = False
+    #: Each run first passes the guards of a compiled function.
+    guards: bool = False
+
+
+class Evidence(IntEnum):
+    """What the predictions for a runtime were checked against."""
+
+    NONE = 0
+    KERNELS = 1
+    MODELS = 2
+
+
 class Conditions(NamedTuple):
     """What a kernel's time depends on besides its work and the device."""
 
-    runtime: str
+    #: None: no host and no real kernels, but a pure roofline.
+    host: Host | None
+    #: The work says which CPU kernel runs. Otherwise a tuned library's is assumed.
+    names_cpu_kernels: bool = False
     #: None: the spec's.
     threads: int | None = None
     #: All the weights on this device, coarsely rounded: they decide what stays in cache between runs.
@@ -36,9 +59,8 @@ class TimeModel(Protocol):
     @property
     def run_overhead_s(self) -> float: ...
 
-    #: Factors on the latency that bound it, from validation errors; None where there is no validation.
-    @property
-    def interval(self) -> tuple[float, float] | None: ...
+    def interval(self, evidence: Evidence) -> tuple[float, float] | None:
+        """Factors on the latency that bound it, from validation errors; None where there is no validation."""
 
     #: What the summary should say, such as that the device is uncalibrated.
     @property

@@ -9,12 +9,12 @@ def time_model(device: Device, conditions: Conditions, op_estimator: OpEstimator
     """A spec that gives no cores or SMs has too little for more than a roofline."""
     if op_estimator is not None:
         return UserModel(device, op_estimator)
-    if conditions.runtime != "plain" and device.kind == "cpu" and device.cores:
-        from costmodel.timing.cpu import CpuModel
+    if conditions.host and device.kind == "cpu" and device.cores:
+        from costmodel.timing.cpu.model import CpuModel
 
         return CpuModel(device, conditions)
-    if conditions.runtime != "plain" and device.kind == "gpu" and device.sms:
-        from costmodel.timing.gpu import GpuModel
+    if conditions.host and device.kind == "gpu" and device.sms:
+        from costmodel.timing.gpu.model import GpuModel
 
         return GpuModel(device, conditions)
     return Roofline(device, conditions)

@@ -7,7 +7,7 @@ from costmodel.common.caveats import Caveat
 from costmodel.common.errors import OptionError
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import OpCost, Work
-from costmodel.timing.model import Conditions, Timing
+from costmodel.timing.model import Conditions, Evidence, Timing
 
 #: From one kernel's cost to its (compute, memory) seconds.
 OpEstimator = Callable[[OpCost, Device], tuple[float, float]]
@@ -21,13 +21,15 @@ def _combined(compute_s: float, memory_s: float, overlap: float, caveat: Caveat 
 
 class Roofline:
     run_overhead_s = 0.0
-    interval = None
     notes = ("This is a roofline at datasheet peaks: a lower bound, which real kernels do not reach.",)
 
     def __init__(self, device: Device, conditions: Conditions) -> None:
         self._device = device
         threads, cores = conditions.threads, device.cores
         self._share = min(threads / cores, 1.0) if threads and cores else 1.0
+
+    def interval(self, evidence: Evidence) -> None:
+        return None
 
     def time(self, work: Work) -> Timing:
         device = self._device
@@ -41,12 +43,14 @@ class Roofline:
 
 class UserModel:
     run_overhead_s = 0.0
-    interval = None
     notes = ("Kernel times come from the op_estimator that was given.",)
 
     def __init__(self, device: Device, op_estimator: OpEstimator) -> None:
         self._device = device
         self._op_estimator = op_estimator
+
+    def interval(self, evidence: Evidence) -> None:
+        return None
 
     def time(self, work: Work) -> Timing:
         answer = self._op_estimator(OpCost(work.macs, work.flops, work.bytes, None, work.dtype), self._device)

@@ -6,8 +6,8 @@ from costmodel.calibration.cpu.calibrating import all_probes
 from costmodel.calibration.cpu.datasheet import host_device
 from costmodel.calibration.cpu.fitting import Observation, fit
 from costmodel.calibration.cpu.trials import Bench
-from costmodel.timing.cpu import CpuModel
-from costmodel.timing.model import Conditions
+from costmodel.timing.cpu.model import CpuModel
+from costmodel.timing.model import Conditions, Host
 
 pytest.importorskip("onnxruntime")
 pytest.importorskip("scipy")
@@ -36,7 +36,7 @@ def test_the_fit_recovers_a_machine_whose_products_are_slow():
     bench, observations = Bench(host), []
     for probe in [p for p in all_probes(blocked=True) if p.family in ("gemm", "loop")][::4]:
         trial = bench.open(probe, 1)
-        model = CpuModel(host, Conditions("onnxruntime", 1, trial.weight_bytes))
+        model = CpuModel(host, Conditions(Host(), True, 1, trial.weight_bytes))
         times_s = [model.time(work).time_s * (3 if work.gemms else 1) for work in trial.works]
         time_ns = 1e9 * (trial.copies * sum(times_s) + model.run_overhead_s)
         observations.append(

@@ -22,8 +22,8 @@ from costmodel.measuring.session import Runnable
 from costmodel.ops.registry import work_of
 from costmodel.runtimes.kernel import Region, Target
 from costmodel.runtimes.onnxruntime import RUNTIME
-from costmodel.timing.cpu import CpuModel
 from costmodel.timing.cpu.machine import MIB
+from costmodel.timing.cpu.model import CpuModel
 from costmodel.timing.model import Conditions
 
 _OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
@@ -184,7 +184,7 @@ class Bench:
         self._buffers = Buffers(self._data)
         self._estimator = Estimator(host)
         self._target = Target(host, None, None, None, work_of)
-        self._rough_model = CpuModel(host, Conditions("onnxruntime", threads=1))
+        self._rough_model = CpuModel(host, Conditions(RUNTIME.host, True, threads=1))
 
     def open(self, probe: Probe, threads: int) -> Trial:
         single = ProbeModel(probe, 1, self._data)

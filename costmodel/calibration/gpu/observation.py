@@ -15,6 +15,8 @@ from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
+from costmodel.runtimes.registry import runtime_named
+from costmodel.timing.model import Host
 
 #: The type in which a kernel's operands are stored, where it is not that of its arithmetic.
 _STORED_AS = {"tf32": "float32", "float8": "bfloat16", "int8": "float16"}
@@ -30,7 +32,7 @@ class Measured(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    runtime: str
+    host: Host
     #: Each distinct kernel and how often it runs, in the order of their first runs.
     kernels: tuple[tuple[Work, int], ...]
     resident_bytes: int
@@ -54,7 +56,9 @@ def lowered(estimate: Estimate) -> Lowered:
         work = job.kernel.work
         narrowed = estimate.dtype == "tf32" and work.dtype == "float32" and work.gemms
         counts[work._replace(dtype="tf32") if narrowed else work] += job.repeats
-    return Lowered(estimate.runtime, tuple(counts.items()), estimate.weight_bytes)
+    return Lowered(
+        runtime_named(estimate.runtime).host or Host(), tuple(counts.items()), estimate.weight_bytes
+    )
 
 
 def as_measured(row: KernelTiming) -> Measured:

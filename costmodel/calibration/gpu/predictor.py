@@ -174,14 +174,14 @@ def _by_name(values: Floats) -> dict[str, Floats]:
 def _host_counts(observation: Observation) -> tuple[list[float], list[float]]:
     """How often each host term is paid before the first kernel starts, and after."""
     lead, issuing = dict.fromkeys(HOST_TERMS, 0.0), dict.fromkeys(HOST_TERMS, 0.0)
-    runtime, kernels, _ = observation.lowered
+    host, kernels, _ = observation.lowered
     if observation.timing in (*CALL_TIMINGS, "loop"):
         for work, count in kernels:
-            for name, share in issue_terms(runtime, work).items():
+            for name, share in issue_terms(host, work).items():
                 issuing[name] += count * share
     if observation.timing in CALL_TIMINGS:
-        lead |= call_terms(runtime)
-        for name, share in issue_terms(runtime, kernels[0][0]).items():
+        lead |= call_terms(host)
+        for name, share in issue_terms(host, kernels[0][0]).items():
             lead[name] += share
             issuing[name] -= share
     return list(lead.values()), list(issuing.values())

@@ -5,6 +5,7 @@ from costmodel.runtimes.gpu_runtime import reserve_bytes
 from costmodel.runtimes.kernel import Runtime
 from costmodel.runtimes.onnxruntime.pipeline import lower
 from costmodel.runtimes.onnxruntime.providers import provider_of
+from costmodel.timing.model import Evidence, Host
 
 
 def _reserve_bytes(device: Device, weight_bytes: int, activation_bytes: int) -> int:
@@ -19,4 +20,4 @@ def _notes(device: Device) -> tuple[str, ...]:
     return () if provider.x86 else ("onnxruntime's choice of kernels is validated on x86-64, not on Arm.",)
 
 
-RUNTIME = Runtime(lower, _reserve_bytes, _notes)
+RUNTIME = Runtime(lower, _reserve_bytes, _notes, Host(0.5), True, {"cpu": Evidence.MODELS})

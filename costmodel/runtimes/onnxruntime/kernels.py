@@ -4,10 +4,9 @@ from collections.abc import Hashable, Iterator
 from math import prod
 
 from costmodel.ir.node import Node
-from costmodel.ir.work import Conv, Kind, Work
+from costmodel.ir.work import Conv, Kind, Trait, Work
 from costmodel.ops.images import is_channels_last
 from costmodel.runtimes.kernel import Kernel, Target
-from costmodel.runtimes.onnxruntime import traits
 from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph
 from costmodel.runtimes.onnxruntime.providers import Provider, missing_kernel
 from costmodel.runtimes.onnxruntime.routines import with_routine
@@ -52,32 +51,32 @@ def _implemented(work: Work, node: Node, provider: Provider) -> Work:
     if caveat := missing_kernel(node, work, provider):
         work = work._replace(caveats=(*work.caveats, caveat))
     if provider.cuda:
-        return work._replace(traits=work.traits | {traits.CHANNELS_LAST}) if is_channels_last(node) else work
-    found: set[str] = set()
+        return work._replace(traits=work.traits | {Trait.CHANNELS_LAST}) if is_channels_last(node) else work
+    found: set[Trait] = set()
     if work.kind is Kind.CONV and work.conv:
         found.update(_convolution_traits(work, work.conv, node, provider))
     if work.kind in _PRODUCTS and _has_packed_weights(node):
-        found.add(traits.PREPACKED)
-    if traits.FUSED_ACTIVATION in work.traits:
-        found.add(f"{traits.FUSED_ACTIVATION}:{node.attrs.get('activation')}")
-    if traits.REORDER in work.traits and node.attrs.get("channels_last"):
-        found.add(traits.CHANNELS_LAST)
-    return with_routine(work._replace(traits=work.traits | found), node.op, node)
+        found.add(Trait.PREPACKED)
+    if Trait.ACTIVATION in work.traits and node.attrs.get("activation") == "Relu":
+        found.add(Trait.RELU)
+    if Trait.REORDER in work.traits and node.attrs.get("channels_last"):
+        found.add(Trait.CHANNELS_LAST)
+    return with_routine(work.with_traits(*found), node)
 
 
-def _convolution_traits(work: Work, conv: Conv, node: Node, provider: Provider) -> Iterator[str]:
-    blocked = traits.NCHWC in work.traits
+def _convolution_traits(work: Work, conv: Conv, node: Node, provider: Provider) -> Iterator[Trait]:
+    blocked = Trait.NCHWC in work.traits
     one_tap = prod(conv.kernel) == 1 and not any(node.attrs.get("pads", ()))
     if blocked and conv.groups == 1 and conv.in_channels < (provider.block or _SMALLEST_BLOCK):
-        yield traits.NCHW_INPUT
+        yield Trait.NCHW_INPUT
     elif conv.groups == conv.in_channels == conv.out_channels and (
-        blocked or traits.CHANNELS_LAST in work.traits
+        blocked or Trait.CHANNELS_LAST in work.traits
     ):
-        yield traits.DEPTHWISE
+        yield Trait.DEPTHWISE
     elif blocked and one_tap:
-        yield traits.POINTWISE
+        yield Trait.POINTWISE
     elif not (blocked or conv.transposed or (one_tap and prod(conv.strides) == 1)):
-        yield traits.IM2COL
+        yield Trait.IM2COL
 
 
 def _has_packed_weights(node: Node) -> bool:

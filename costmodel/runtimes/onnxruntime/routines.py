@@ -8,88 +8,91 @@ from itertools import groupby
 from math import prod
 
 from costmodel.ir.node import Node
-from costmodel.ir.work import Kind, Work
-from costmodel.runtimes.onnxruntime import traits
-
-#: The kernel runs on the calling thread alone.
-SERIAL = "serial"
-#: An 8-bit product whose second matrix is unsigned.
-UNSIGNED_WEIGHTS = "unsigned_weights"
-_PREFIX = "routine:"
+from costmodel.ir.work import Kind, Routine, Trait, Work
 
 _OPS_BY_ROUTINE = {
-    "arithmetic": "Abs Add And Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Neg Not "
-    "Or Relu Sub Sum Xor IsNaN IsInf",
-    "select": "Ceil Floor HardSigmoid LeakyRelu PRelu Round Softsign ThresholdedRelu",
-    "hard_swish": "HardSwish",
-    "divide": "Div Reciprocal Sqrt",
-    "exp": "Exp",
-    "sigmoid": "Sigmoid Tanh",
-    "erf": "Erf",
-    "log": "Log",
-    "trigonometric": "Acos Asin Atan Cos Sin Tan",
-    "elu": "Celu Elu Selu",
-    "softplus": "Softplus Mish",
-    "gelu": "Gelu",
-    "fast_gelu": "FastGelu",
-    "bias_gelu": "BiasGelu",
-    "quick_gelu": "QuickGelu",
-    "where": "Where",
-    "power": "Acosh Asinh Atanh Cosh Mod RandomNormal RandomNormalLike RandomUniform RandomUniformLike Sinh",
-    "scalar": "GatherElements NonZero OneHot Range ScatterElements Shrink Sign Trilu",
-    "quantize": "QuantizeLinear",
-    "dynamic_quantize": "DynamicQuantizeLinear",
-    "dequantize": "DequantizeLinear",
-    "int8_arithmetic": "QLinearAdd QLinearMul",
-    "int8_lookup": "QLinearConcat QLinearLeakyRelu QLinearSigmoid",
-    "batch_norm": "BatchNormalization",
-    "layer_norm": "LayerNormalization",
-    "skip_layer_norm": "EmbedLayerNormalization SkipLayerNormalization",
-    "rms_norm": "RMSNormalization SimplifiedLayerNormalization",
-    "skip_rms_norm": "SkipSimplifiedLayerNormalization",
-    "instance_norm": "InstanceNormalization",
-    "lrn": "LRN",
-    "rotary": "RotaryEmbedding",
-    "cumulate": "CumSum",
-    "top_k": "TopK",
-    "reduce_scalar": "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceProd "
+    Routine.ARITHMETIC: "Abs Add And Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Mean "
+    "Min Mul Neg Not Or Relu Sub Sum Xor IsNaN IsInf",
+    Routine.SELECT: "Ceil Floor HardSigmoid LeakyRelu PRelu Round Softsign ThresholdedRelu",
+    Routine.HARD_SWISH: "HardSwish",
+    Routine.DIVIDE: "Div Reciprocal Sqrt",
+    Routine.EXP: "Exp",
+    Routine.SIGMOID: "Sigmoid Tanh",
+    Routine.ERF: "Erf",
+    Routine.LOG: "Log",
+    Routine.TRIGONOMETRIC: "Acos Asin Atan Cos Sin Tan",
+    Routine.ELU: "Celu Elu Selu",
+    Routine.SOFTPLUS: "Softplus Mish",
+    Routine.GELU: "Gelu",
+    Routine.FAST_GELU: "FastGelu",
+    Routine.BIAS_GELU: "BiasGelu",
+    Routine.QUICK_GELU: "QuickGelu",
+    Routine.WHERE: "Where",
+    Routine.POWER: "Acosh Asinh Atanh Cosh Mod RandomNormal RandomNormalLike "
+    "RandomUniform RandomUniformLike Sinh",
+    Routine.SCALAR: "GatherElements NonZero OneHot Range ScatterElements Shrink Sign Trilu",
+    Routine.QUANTIZE: "QuantizeLinear",
+    Routine.DYNAMIC_QUANTIZE: "DynamicQuantizeLinear",
+    Routine.DEQUANTIZE: "DequantizeLinear",
+    Routine.INT8_ARITHMETIC: "QLinearAdd QLinearMul",
+    Routine.INT8_LOOKUP: "QLinearConcat QLinearLeakyRelu QLinearSigmoid",
+    Routine.BATCH_NORM: "BatchNormalization",
+    Routine.LAYER_NORM: "LayerNormalization",
+    Routine.SKIP_LAYER_NORM: "EmbedLayerNormalization SkipLayerNormalization",
+    Routine.RMS_NORM: "RMSNormalization SimplifiedLayerNormalization",
+    Routine.SKIP_RMS_NORM: "SkipSimplifiedLayerNormalization",
+    Routine.INSTANCE_NORM: "InstanceNormalization",
+    Routine.LRN: "LRN",
+    Routine.ROTARY: "RotaryEmbedding",
+    Routine.CUMULATE: "CumSum",
+    Routine.TOP_K: "TopK",
+    Routine.REDUCE_SCALAR: "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceProd "
     "ReduceSumSquare",
-    "gather": "Gather GatherND",
-    "block_gather": "GatherBlockQuantized",
-    "concat": "Concat Split",
-    "expand": "Expand",
-    "slice": "Pad ScatterND Slice Tile",
-    "shuffle_pixels": "DepthToSpace SpaceToDepth",
-    "reorder_input": "ReorderInput",
-    "reorder_output": "ReorderOutput",
-    "multi_head_attention": "MultiHeadAttention",
-    "group_query_attention": "GroupQueryAttention",
+    Routine.GATHER: "Gather GatherND",
+    Routine.BLOCK_GATHER: "GatherBlockQuantized",
+    Routine.CONCAT: "Concat Split",
+    Routine.EXPAND: "Expand",
+    Routine.SLICE: "Pad ScatterND Slice Tile",
+    Routine.SHUFFLE_PIXELS: "DepthToSpace SpaceToDepth",
+    Routine.REORDER_INPUT: "ReorderInput",
+    Routine.REORDER_OUTPUT: "ReorderOutput",
+    Routine.MULTI_HEAD_ATTENTION: "MultiHeadAttention",
+    Routine.GROUP_QUERY_ATTENTION: "GroupQueryAttention",
 }
 _ROUTINES = {op: routine for routine, ops in _OPS_BY_ROUTINE.items() for op in ops.split()}
 _SERIAL_ROUTINES = frozenset(
-    {"batch_norm", "convert_scalar", "cumulate", "dequantize", "expand", "instance_norm", "resize_cubic"}
-    | {"resize_nearest", "resize_repeat", "scalar", "shuffle_pixels", "slice", "transpose_blocks"}
-    | {"strided_slice", "transpose_elements", "trigonometric", "where"}
+    {
+        Routine.BATCH_NORM,
+        Routine.CONVERT_SCALAR,
+        Routine.CUMULATE,
+        Routine.DEQUANTIZE,
+        Routine.EXPAND,
+        Routine.INSTANCE_NORM,
+        Routine.RESIZE_CUBIC,
+    }
+    | {
+        Routine.RESIZE_NEAREST,
+        Routine.RESIZE_REPEAT,
+        Routine.SCALAR,
+        Routine.SHUFFLE_PIXELS,
+        Routine.SLICE,
+        Routine.TRANSPOSE_BLOCKS,
+    }
+    | {Routine.STRIDED_SLICE, Routine.TRANSPOSE_ELEMENTS, Routine.TRIGONOMETRIC, Routine.WHERE}
 )
 _VECTOR_CASTS = frozenset({"float32", "float16", "int32", "bool", "int8", "uint8"})
 
 
-def with_routine(work: Work, op: str, node: Node) -> Work:
-    """`work` with the traits of its implementation. `op` is the kernel's, without its domain."""
-    found = set()
+def with_routine(work: Work, node: Node) -> Work:
+    """`work` with the loop and the traits of its implementation."""
     if work.kind is Kind.VIEW:
         return work
-    if routine := _CHOICES[op](work, node) if op in _CHOICES else _ROUTINES.get(op):
-        found.add(_PREFIX + routine)
-    if routine in _SERIAL_ROUTINES or op == "Sum":
-        found.add(SERIAL)
+    routine = _CHOICES[node.op](work, node) if node.op in _CHOICES else _ROUTINES.get(node.op)
+    if routine in _SERIAL_ROUTINES or node.op == "Sum":
+        work = work.with_traits(Trait.SERIAL)
     if work.gemms and work.dtype == "int8" and _has_unsigned_weights(node):
-        found.add(UNSIGNED_WEIGHTS)
-    return work._replace(traits=work.traits | found) if found else work
-
-
-def routine_of(work: Work) -> str | None:
-    return next((trait.removeprefix(_PREFIX) for trait in work.traits if trait.startswith(_PREFIX)), None)
+        work = work.with_traits(Trait.UNSIGNED_WEIGHTS)
+    return work._replace(routine=routine)
 
 
 def _has_unsigned_weights(node: Node) -> bool:
@@ -97,42 +100,44 @@ def _has_unsigned_weights(node: Node) -> bool:
     return bool(matrices) and matrices[0].dtype == "uint8"
 
 
-def _power(work: Work, node: Node) -> str:
-    return "power" if work.special_ops else "square"
+def _power(work: Work, node: Node) -> Routine:
+    return Routine.POWER if work.special_ops else Routine.SQUARE
 
 
-def _cast(work: Work, node: Node) -> str:
+def _cast(work: Work, node: Node) -> Routine:
     types = {typed.dtype for typed in (*node.inputs[:1], *node.outputs) if typed}
-    return "convert" if types <= _VECTOR_CASTS else "convert_scalar"
+    return Routine.CONVERT if types <= _VECTOR_CASTS else Routine.CONVERT_SCALAR
 
 
-def _gelu(work: Work, node: Node) -> str:
-    return "fast_gelu" if node.attrs.get("approximate") == "tanh" else "gelu"
+def _gelu(work: Work, node: Node) -> Routine:
+    return Routine.FAST_GELU if node.attrs.get("approximate") == "tanh" else Routine.GELU
 
 
-def _softmax(work: Work, node: Node) -> str:
-    return "strided_softmax" if "strided" in work.traits else "softmax"
+def _softmax(work: Work, node: Node) -> Routine:
+    return Routine.STRIDED_SOFTMAX if Trait.STRIDED in work.traits else Routine.SOFTMAX
 
 
-def _attention(work: Work, node: Node) -> str:
-    return "projected_attention" if len(work.gemms) > 2 else "attention"
+def _attention(work: Work, node: Node) -> Routine:
+    return Routine.PROJECTED_ATTENTION if len(work.gemms) > 2 else Routine.ATTENTION
 
 
-def _global_pool(work: Work, node: Node) -> str | None:
-    return None if work.traits & {traits.NCHWC, traits.CHANNELS_LAST} else "global_pool"
+def _global_pool(work: Work, node: Node) -> Routine | None:
+    return None if work.traits & {Trait.NCHWC, Trait.CHANNELS_LAST} else Routine.GLOBAL_POOL
 
 
-def _resize(work: Work, node: Node) -> str:
-    mode = next((name for name in ("linear", "cubic") if name in work.traits), "nearest")
-    if traits.NCHWC in work.traits:
-        return "blocked_resize" if mode == "nearest" else "blocked_resize_linear"
+def _resize(work: Work, node: Node) -> Routine:
+    nearest = Trait.NEAREST in work.traits
+    if Trait.NCHWC in work.traits:
+        return Routine.BLOCKED_RESIZE if nearest else Routine.BLOCKED_RESIZE_LINEAR
+    if not nearest:
+        return Routine.RESIZE_LINEAR if Trait.LINEAR in work.traits else Routine.RESIZE_CUBIC
     floors = node.attrs.get("nearest_mode", "floor" if node.opset < 11 else "") == "floor"
     asymmetric = node.opset < 11 or node.attrs.get("coordinate_transformation_mode") == "asymmetric"
     doubles = node.outputs[0].size == 4 * node.input(0).size
-    return "resize_repeat" if mode == "nearest" and floors and asymmetric and doubles else f"resize_{mode}"
+    return Routine.RESIZE_REPEAT if floors and asymmetric and doubles else Routine.RESIZE_NEAREST
 
 
-def _reduce(work: Work, node: Node) -> str:
+def _reduce(work: Work, node: Node) -> Routine:
     """Vector loops exist for few orders of kept (K) and reduced (R) axes, and need work to share out."""
     shape = node.input(0).shape
     reduced = {axis % len(shape) for axis in node.ints(1, "axes") or range(len(shape))} if shape else set()
@@ -140,10 +145,10 @@ def _reduce(work: Work, node: Node) -> str:
     pattern = "".join("R" if is_reduced else "K" for is_reduced, _ in runs)
     sizes = [prod(shape[axis] for axis in axes) for _, axes in runs]
     if pattern in ("", "K", "R", "KR", "RKR"):
-        return "reduce"
+        return Routine.REDUCE
     if (pattern == "KRK" and sizes[0] > 1) or (pattern == "RK" and sizes[0] > 16 and max(sizes) > 256):
-        return "reduce_columns"
-    return "reduce_scalar"
+        return Routine.REDUCE_COLUMNS
+    return Routine.REDUCE_SCALAR
 
 
 def _moves_one_axis(order: Sequence[int]) -> bool:
@@ -151,21 +156,21 @@ def _moves_one_axis(order: Sequence[int]) -> bool:
     return any(rest == sorted(rest) for rest in others)
 
 
-def _transpose(work: Work, node: Node) -> str:
+def _transpose(work: Work, node: Node) -> Routine:
     """Moving one axis has loops of its own. Any other order walks a counter over all the axes."""
     order = node.attrs.get("perm") or range(len(node.input(0).shape))[::-1]
     if work.row >= work.elements:
-        return "slice"
+        return Routine.SLICE
     if _moves_one_axis(order):
-        return "transpose" if work.row <= 1 else "transpose_rows"
-    return "transpose_elements" if work.row <= 1 else "transpose_blocks"
+        return Routine.TRANSPOSE if work.row <= 1 else Routine.TRANSPOSE_ROWS
+    return Routine.TRANSPOSE_ELEMENTS if work.row <= 1 else Routine.TRANSPOSE_BLOCKS
 
 
-def _slice(work: Work, node: Node) -> str:
-    return "strided_slice" if work.row == 1 else "slice"
+def _slice(work: Work, node: Node) -> Routine:
+    return Routine.STRIDED_SLICE if work.row == 1 else Routine.SLICE
 
 
-_CHOICES: dict[str, Callable[[Work, Node], str | None]] = {
+_CHOICES: dict[str, Callable[[Work, Node], Routine | None]] = {
     "Attention": _attention,
     "QAttention": _attention,
     "Cast": _cast,

@@ -6,6 +6,7 @@ from costmodel.runtimes.kernel import Kernel, Region, Runtime, Target
 from costmodel.runtimes.pytorch.dispatch import Style
 from costmodel.runtimes.pytorch.eager import lower_calls
 from costmodel.runtimes.pytorch.idioms import is_decomposed_sdpa
+from costmodel.timing.model import Evidence, Host
 
 #: The caching allocator's blocks are rounded up, and kept when they are freed.
 ALLOCATOR_SLACK = 0.2
@@ -20,4 +21,11 @@ def _reserve(device: Device, weight_bytes: int, activation_bytes: int) -> int:
     return reserve_bytes(device, activation_bytes, ALLOCATOR_SLACK)
 
 
-RUNTIME = Runtime(_lower, _reserve, lambda device: gpu_notes("pytorch", device))
+RUNTIME = Runtime(
+    _lower,
+    _reserve,
+    lambda device: gpu_notes("pytorch", device),
+    Host(1.0, interprets=True),
+    False,
+    {"gpu": Evidence.MODELS},
+)

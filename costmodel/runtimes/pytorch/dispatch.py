@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor
-from costmodel.ir.work import Kind, Work
-from costmodel.runtimes import gpu_traits as traits
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.runtimes.pytorch import strides as layouts
 from costmodel.runtimes.pytorch.strides import Strides
 
@@ -47,10 +46,6 @@ class Dispatch(NamedTuple):
 Operands = Sequence[Operand | None]
 
 
-def with_traits(work: Work, *names: str) -> Work:
-    return work._replace(traits=work.traits.union(names))
-
-
 def dispatch(node: Node, work: Work, operands: Operands, result: Tensor, style: Style) -> Dispatch:
     """`node` is the call's main one, and `work` that of the whole call."""
     first = operands[0] if operands else None
@@ -70,8 +65,8 @@ def dispatch(node: Node, work: Work, operands: Operands, result: Tensor, style: 
             # The fused kernels write [batch, position, head, size], so merging the heads is free.
             return Dispatch(work, (layouts.dense(result.shape, (0, 2, 1, 3)),))
         case Kind.ELEMENTWISE if node.op == "QuantizeLinear" and result.dtype.startswith("float8"):
-            return Dispatch(with_traits(work, traits.ROW_SCALED)._replace(row=prod(result.shape[-1:])))
-        case Kind.ELEMENTWISE if traits.BATCH_NORM not in work.traits:
+            return Dispatch(work.with_traits(Trait.ROW_SCALED)._replace(row=prod(result.shape[-1:])))
+        case Kind.ELEMENTWISE if Trait.PER_CHANNEL not in work.traits:
             return _pointwise(work, [operand for operand in operands if operand], result)
         case Kind.NORM | Kind.SOFTMAX:
             return Dispatch(work, (), _copies(0, first, layouts.contiguous(first.shape)))
@@ -112,9 +107,9 @@ def _pointwise(work: Work, operands: Sequence[Operand], result: Tensor) -> Dispa
     if any(layouts.innermost(result.shape, operand.strides) not in (inner, None) for operand in whole):
         work = work._replace(kind=Kind.TRANSPOSE, row=1)
     elif not all(operand.is_laid_out(strides) for operand in whole):
-        work = with_traits(work, traits.STRIDED)
+        work = work.with_traits(Trait.STRIDED)
     elif len({operand.tensor.dtype for operand in whole} - {"bool"}) > 1:
-        work = with_traits(work, traits.CAST)
+        work = work.with_traits(Trait.CAST)
     return Dispatch(work, (strides,))
 
 
@@ -125,11 +120,11 @@ def _in_own_format(work: Work, operands: Operands, first: Operand, result: Tenso
     last = layouts.is_channels_last(first.shape, first.strides)
     layout = layouts.channels_last if last else layouts.contiguous
     if last:
-        work = with_traits(work, traits.CHANNELS_LAST)
+        work = work.with_traits(Trait.CHANNELS_LAST)
     if work.kind is not Kind.COPY:
         return Dispatch(work, (layout(result.shape),), _copies(0, first, layout(first.shape)))
     if not all(operand.is_laid_out(layout(operand.shape)) for operand in operands if operand):
-        work = with_traits(work, traits.STRIDED)
+        work = work.with_traits(Trait.STRIDED)
     return Dispatch(work, (layout(result.shape),))
 
 
@@ -140,7 +135,7 @@ def _without_bias(work: Work, result: Tensor) -> tuple[Work, Work]:
         reads=work.reads[:-1],
         simple_ops=max(work.simple_ops - result.size, 0),
         weight_bytes=max(work.weight_bytes - bias_bytes, 0),
-        traits=work.traits - {traits.BIAS},
+        traits=work.traits - {Trait.BIAS},
     )
     addition = Work(
         Kind.ELEMENTWISE,
@@ -150,22 +145,22 @@ def _without_bias(work: Work, result: Tensor) -> tuple[Work, Work]:
         simple_ops=result.size,
         elements=result.size,
         in_place=True,
-        traits=frozenset({traits.BROADCAST}),
+        traits=frozenset({Trait.BROADCAST}),
     )
     return product, addition
 
 
 def _convolution(work: Work, operands: Operands, image: Operand, result: Tensor, style: Style) -> Dispatch:
-    if traits.CHANNELS_LAST in work.traits or work.conv is None:
+    if Trait.CHANNELS_LAST in work.traits or work.conv is None:
         return Dispatch(work)
     last = style.channels_last or layouts.is_channels_last(image.shape, image.strides)
     layout = layouts.channels_last if last else layouts.contiguous
     if last:
-        work = with_traits(work, traits.CHANNELS_LAST)
+        work = work.with_traits(Trait.CHANNELS_LAST)
     bias = None
     assert work.conv
     own_depthwise_kernel = not last and 1 < work.conv.groups == work.conv.in_channels
-    if style.separate_bias and traits.BIAS in work.traits and len(operands) == 3 and not own_depthwise_kernel:
+    if style.separate_bias and Trait.BIAS in work.traits and len(operands) == 3 and not own_depthwise_kernel:
         work, bias = _without_bias(work, result)
     return Dispatch(work, (layout(result.shape),), _copies(0, image, layout(image.shape)), bias)
 

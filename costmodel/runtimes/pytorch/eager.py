@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 from costmodel.ir.program import Step, Value
 from costmodel.ir.tensor import tensor
-from costmodel.ir.work import Attention, Kind, Work
+from costmodel.ir.work import Attention, Kind, Trait, Work
 from costmodel.ops.fusion import fuse_steps
-from costmodel.runtimes import gpu_traits as traits
 from costmodel.runtimes.kernel import Kernel, Region, Target
 from costmodel.runtimes.pytorch import strides as layouts
-from costmodel.runtimes.pytorch.dispatch import Dispatch, Operand, Style, dispatch, with_traits
+from costmodel.runtimes.pytorch.dispatch import Dispatch, Operand, Style, dispatch
 from costmodel.runtimes.pytorch.idioms import Call, find_calls
 
 Inputs = tuple[Value | None, ...]
@@ -103,7 +102,7 @@ def _idiom_work(call: Call, target: Target) -> Work:
     work, _ = fuse_steps(call.steps, call.steps[-1].outputs, target.work)
     match call.op:
         case "Linear":
-            return with_traits(work, traits.BIAS)
+            return work.with_traits(Trait.BIAS)
         case "LayerNormalization":
             mean = next(step for step in call.steps if step.op == "ReduceMean")
             return work._replace(kind=Kind.NORM, row=target.work(mean.node).row, traits=frozenset())

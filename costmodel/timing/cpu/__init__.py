@@ -1,5 +1,1 @@
 """A CPU's time model: a kernel's loops are counted, and each count has a unit cost."""
-
-from costmodel.timing.cpu.model import CpuModel
-
-__all__ = ["CpuModel"]

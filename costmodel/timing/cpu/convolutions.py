@@ -3,8 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from costmodel.ir.work import Conv, Gemm, Work
-from costmodel.runtimes.onnxruntime import traits
+from costmodel.ir.work import Conv, Gemm, Trait, Work
 from costmodel.timing.cpu.machine import (
     Machine,
     Usage,
@@ -74,7 +73,7 @@ def _count_tiles(
 
 
 def _direct(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:
-    family = "stem" if traits.NCHW_INPUT in work.traits else "direct"
+    family = "stem" if Trait.NCHW_INPUT in work.traits else "direct"
     channels = conv.in_channels // conv.groups
     blocks = ceil_div(conv.out_channels // conv.groups, machine.lanes)
     sets = ceil_div(blocks, _FILTER_BLOCKS)
@@ -113,7 +112,7 @@ def _pointwise(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:
     missed = activation_misses(machine, activation_bytes(work))
     usage.stalls["pointwise.l3_input_byte"] += conv.batch * conv.groups * image_bytes * (reread + missed)
     usage.stalls["pointwise.l3_output_byte"] += written * missed
-    if traits.FUSED_SUM in work.traits:
+    if Trait.RESIDUAL in work.traits:
         usage.stalls["pointwise.summed_byte"] += written * missed
     if pixels == 1:
         stream_weights(usage, work.weight_bytes, machine)
@@ -165,19 +164,19 @@ def float_convolution(usage: Usage, work: Work, machine: Machine) -> None:
     assert conv is not None
     if conv.transposed:
         _transposed(usage, work, conv, machine)
-    elif traits.NCHWC not in work.traits:
+    elif Trait.NCHWC not in work.traits:
         _unfolded(usage, work, conv, machine)
-    elif traits.DEPTHWISE in work.traits:
+    elif Trait.DEPTHWISE in work.traits:
         _sliding_window(usage, "depthwise", conv, machine)
         size = activation_bytes(work)
         usage.stalls["depthwise.l3_byte"] += size * activation_misses(machine, size)
         stream_weights(usage, work.weight_bytes, machine)
-    elif traits.POINTWISE in work.traits:
+    elif Trait.POINTWISE in work.traits:
         _pointwise(usage, work, conv, machine)
     else:
         _direct(usage, work, conv, machine)
     # Relu is applied in registers. Any other activation is a second pass over the output.
-    if traits.FUSED_ACTIVATION in work.traits and "activation:Relu" not in work.traits:
+    if Trait.ACTIVATION in work.traits and Trait.RELU not in work.traits:
         term = "activation.special_element" if work.special_ops else "activation.element"
         usage.compute[term] += conv.batch * conv.out_channels * prod(conv.output)
 
@@ -188,12 +187,12 @@ def integer_convolution(usage: Usage, work: Work, machine: Machine) -> None:
     pixels, taps = conv.batch * prod(conv.output), prod(conv.kernel)
     filters, depth = conv.out_channels // conv.groups, conv.in_channels // conv.groups * taps
     usage.share = machine.share(pixels // 16)
-    if traits.CHANNELS_LAST not in work.traits:
+    if Trait.CHANNELS_LAST not in work.traits:
         gemm = Gemm(filters, prod(conv.output), depth, conv.batch * conv.groups)
         igemm(usage.compute, gemm, work._replace(weight_bytes=0))
         usage.share = gemm_share(gemm._replace(batch=1), machine)
         usage.serial["int8_conv.planar_element"] += pixels * conv.in_channels * taps * (taps > 1)
-    elif traits.DEPTHWISE in work.traits:
+    elif Trait.DEPTHWISE in work.traits:
         usage.compute["int8_conv.depthwise_mac"] += pixels * conv.out_channels * taps
         usage.compute["int8_conv.depthwise_element"] += pixels * conv.out_channels
         usage.compute["int8_conv.tap"] += pixels * taps
@@ -209,13 +208,13 @@ def pool(usage: Usage, work: Work, machine: Machine) -> None:
     conv = work.conv
     assert conv is not None
     planes = conv.batch * conv.out_channels
-    if traits.NCHWC in work.traits and prod(conv.output) == 1:
+    if Trait.NCHWC in work.traits and prod(conv.output) == 1:
         usage.compute["pool.global_element"] += planes * prod(conv.input)
         usage.share = machine.share(planes // machine.lanes)
-    elif traits.NCHWC in work.traits:
+    elif Trait.NCHWC in work.traits:
         _sliding_window(usage, "pool", conv, machine)
     else:
-        family = "int8_pool" if traits.CHANNELS_LAST in work.traits else "planar_pool"
+        family = "int8_pool" if Trait.CHANNELS_LAST in work.traits else "planar_pool"
         usage.compute[f"{family}.tap"] += planes * prod(conv.output) * prod(conv.kernel)
         usage.compute[f"{family}.element"] += planes * prod(conv.output)
         usage.share = machine.share(planes)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Container
 
-from costmodel.ir.work import Kind, Work
-from costmodel.runtimes.onnxruntime import routines
+from costmodel.ir.work import Kind, Routine, Trait, Work
 from costmodel.timing.cpu import convolutions, products
 from costmodel.timing.cpu.machine import Machine, Usage, stream_activations, stream_weights
 
@@ -12,17 +11,27 @@ Counter = Callable[[Usage, Work, Machine], None]
 INTEGER_TYPES = frozenset({"int8", "uint8"})
 #: The loop that prices a kernel whose runtime names none.
 _USUAL_ROUTINES = {
-    Kind.NORM: "layer_norm",
-    Kind.SOFTMAX: "softmax",
-    Kind.REDUCE: "reduce",
-    Kind.POOL: "reduce",
-    Kind.RESIZE: "resize_nearest",
-    Kind.TRANSPOSE: "transpose",
-    Kind.GATHER: "copy",
-    Kind.COPY: "copy",
+    Kind.NORM: Routine.LAYER_NORM,
+    Kind.SOFTMAX: Routine.SOFTMAX,
+    Kind.REDUCE: Routine.REDUCE,
+    Kind.POOL: Routine.REDUCE,
+    Kind.RESIZE: Routine.RESIZE_NEAREST,
+    Kind.TRANSPOSE: Routine.TRANSPOSE,
+    Kind.GATHER: Routine.COPY,
+    Kind.COPY: Routine.COPY,
 }
 #: The thread pool splits a loop only into tasks that are worth waking a thread for.
-_CHEAP_ROUTINES = frozenset({"arithmetic", "select", "divide", "copy", "concat", "convert", "quantize"})
+_CHEAP_ROUTINES = frozenset(
+    {
+        Routine.ARITHMETIC,
+        Routine.SELECT,
+        Routine.DIVIDE,
+        Routine.COPY,
+        Routine.CONCAT,
+        Routine.CONVERT,
+        Routine.QUANTIZE,
+    }
+)
 _CHEAP_TASK_ELEMENTS = 48 * 1024
 _TASK_ELEMENTS = 8 * 1024
 
@@ -47,9 +56,9 @@ def usage_of(work: Work, machine: Machine, terms: Container[str]) -> Usage:
 
 
 def _counter(work: Work) -> Counter | None:
-    if "opaque" in work.traits:
+    if Trait.OPAQUE in work.traits:
         return products.stated
-    if work.kind is Kind.POOL and work.conv and not routines.routine_of(work):
+    if work.kind is Kind.POOL and work.conv and not work.routine:
         return convolutions.pool
     if not work.macs:
         return None
@@ -67,7 +76,7 @@ def _counter(work: Work) -> Counter | None:
 
 def _loop(usage: Usage, work: Work, machine: Machine, terms: Container[str]) -> None:
     """A pass over the elements, with a cost for each start of its inner loop."""
-    routine = routines.routine_of(work) or _USUAL_ROUTINES.get(work.kind)
+    routine = work.routine or _USUAL_ROUTINES.get(work.kind)
     elements = work.elements or sum(work.writes) // 4
     if routine is None:
         usage.compute["arithmetic.element"] += work.simple_ops
@@ -80,7 +89,7 @@ def _loop(usage: Usage, work: Work, machine: Machine, terms: Container[str]) -> 
         usage.compute["broadcast.row"] += elements / work.row
     if (setup_term := f"{routine}.setup") in terms:
         usage.overhead[setup_term] += 1
-    if routines.SERIAL not in work.traits:
+    if Trait.SERIAL not in work.traits:
         task = _CHEAP_TASK_ELEMENTS if routine in _CHEAP_ROUTINES else _TASK_ELEMENTS
         usage.share = max(1 / machine.threads, 1 / max(max(elements, work.flops // 8) // task, 1))
     stream_weights(usage, work.weight_bytes, machine)

@@ -10,15 +10,13 @@ from costmodel.hardware.catalog import SPECS_FOLDER
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.spec import Device
 from costmodel.hardware.spec_file import read_model
-from costmodel.ir.work import Work
-from costmodel.runtimes.onnxruntime import traits
+from costmodel.ir.work import Trait, Work
 from costmodel.timing.cpu.counting import INTEGER_TYPES, usage_of
 from costmodel.timing.cpu.machine import Machine, Usage, price
-from costmodel.timing.model import Conditions, Timing
+from costmodel.timing.model import Conditions, Evidence, Timing
 
 DEFAULTS_PATH = SPECS_FOLDER / "defaults" / "cpu.toml"
 _USUAL_CLOCK_MHZ = 2500.0
-_CALIBRATED_RUNTIME = "onnxruntime"
 #: What an eager framework adds to each operator: the interpreter, dispatch and allocation.
 _EAGER_DISPATCH_NS = 3000.0
 
@@ -69,7 +67,7 @@ def costs_ns(device: Device) -> dict[str, float]:
 class CpuModel:
     def __init__(self, device: Device, conditions: Conditions) -> None:
         self._device = device
-        self._runtime = conditions.runtime
+        self._conditions = conditions
         self._fit = device.fitted if isinstance(device.fitted, CpuFit) else None
         cores = device.cores or 1
         self._threads = conditions.threads or (self._fit.threads if self._fit else cores)
@@ -80,9 +78,8 @@ class CpuModel:
     def run_overhead_s(self) -> float:
         return self._costs["run.call"] * 1e-9
 
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        return self._fit.interval if self._fit and not self.notes else None
+    def interval(self, evidence: Evidence) -> tuple[float, float] | None:
+        return self._fit.interval if self._fit and evidence is Evidence.MODELS and not self.notes else None
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -102,12 +99,10 @@ class CpuModel:
             notes.append(
                 f"{name} has {self._machine.threads} core(s), so {self._threads} threads run as that many."
             )
-        if self._runtime != _CALIBRATED_RUNTIME:
-            notes.append(f"CPU kernel costs are onnxruntime's; they are not validated for {self._runtime}.")
         return tuple(notes)
 
     def time(self, work: Work) -> Timing:
-        if self._runtime != _CALIBRATED_RUNTIME:
+        if not self._conditions.names_cpu_kernels:
             work = _as_a_tuned_library_runs(work)
         usage = usage_of(work, self._machine, self._costs)
         peak = self._device.peak(work.dtype, matrix=True) if work.matrix_flops else None
@@ -122,7 +117,8 @@ class CpuModel:
         costs, machine = self._costs, self._machine
         compute = usage.share * price(usage.compute, costs) + price(usage.serial, costs)
         memory = usage.share * (price(usage.streaming, costs) + price(usage.stalls, costs))
-        dispatch = _EAGER_DISPATCH_NS if self._runtime == "pytorch" else 0.0
+        host = self._conditions.host
+        dispatch = _EAGER_DISPATCH_NS if host and host.interprets else 0.0
         overhead = price(usage.overhead, costs) + dispatch
         # A few cores are limited by their own outstanding misses, many by the memory channels.
         from_dram = work.weight_bytes * machine.past_l3(machine.resident_bytes)
@@ -139,9 +135,9 @@ def _as_a_tuned_library_runs(work: Work) -> Work:
     conv = work.conv
     if conv is None:
         return work
-    found = {traits.CHANNELS_LAST if work.dtype in INTEGER_TYPES else traits.NCHWC}
+    found = {Trait.CHANNELS_LAST if work.dtype in INTEGER_TYPES else Trait.NCHWC}
     if conv.groups == conv.in_channels > 1:
-        found.add(traits.DEPTHWISE)
+        found.add(Trait.DEPTHWISE)
     elif prod(conv.kernel) == 1:
-        found.add(traits.POINTWISE)
+        found.add(Trait.POINTWISE)
     return work._replace(traits=work.traits | found)

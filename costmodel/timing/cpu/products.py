@@ -1,7 +1,6 @@
 """Matrix products, and the kernels that are built from them."""
 
-from costmodel.ir.work import Gemm, Work
-from costmodel.runtimes.onnxruntime import routines, traits
+from costmodel.ir.work import Gemm, Routine, Trait, Work
 from costmodel.timing.cpu.machine import (
     Amounts,
     Machine,
@@ -81,9 +80,9 @@ def _await_operands(usage: Usage, work: Work, machine: Machine, family: str) -> 
 
 
 def _packing(work: Work) -> str | None:
-    if traits.PREPACKED in work.traits:
+    if Trait.PREPACKED in work.traits:
         return None
-    return "gemm.transposed_element" if "transposed_b" in work.traits else "gemm.packed_element"
+    return "gemm.transposed_element" if Trait.TRANSPOSED_B in work.traits else "gemm.packed_element"
 
 
 def float_product(usage: Usage, work: Work, machine: Machine) -> None:
@@ -98,7 +97,7 @@ def igemm(amounts: Amounts, gemm: Gemm, work: Work) -> None:
     """Count an 8-bit product. Unsigned weights miss the instructions that multiply bytes directly."""
     count = gemm.batch * gemm.steps
     panel = count * ceil_div(gemm.n, _STRIP_COLUMNS) * _STRIP_COLUMNS * ceil_div(gemm.k, 4) * 4
-    amounts["int8.unsigned_mac" if routines.UNSIGNED_WEIGHTS in work.traits else "int8.mac"] += gemm.m * panel
+    amounts["int8.unsigned_mac" if Trait.UNSIGNED_WEIGHTS in work.traits else "int8.mac"] += gemm.m * panel
     amounts["int8.panel_load"] += ceil_div(gemm.m, 6) * panel
     amounts["int8.input_element"] += count * gemm.m * gemm.k * ceil_div(gemm.n, 256)
     amounts["int8.output_element"] += count * gemm.m * gemm.n
@@ -111,7 +110,7 @@ def integer_product(usage: Usage, work: Work, machine: Machine) -> None:
     usage.share = gemm_share(work.gemms[0], machine)
     for gemm in work.gemms:
         igemm(usage.compute, gemm, work)
-        if traits.DYNAMIC_QUANTIZE in work.traits:
+        if Trait.DYNAMIC_QUANTIZATION in work.traits:
             usage.compute["dynamic_quantize.element"] += gemm.batch * gemm.m * gemm.k
     _await_operands(usage, work, machine, "int8")
 
@@ -135,7 +134,7 @@ def block_quantized_product(usage: Usage, work: Work, machine: Machine) -> None:
     gemm = work.gemms[0]
     weights = gemm.n * gemm.k
     usage.share = machine.share(ceil_div(gemm.n, _STRIP_COLUMNS))
-    if "int8_compute" in work.traits:
+    if Trait.INT8_COMPUTE in work.traits:
         usage.serial["nbits.quantized_element"] += gemm.batch * gemm.m * gemm.k
         usage.compute["nbits.int8_gemv_mac" if gemm.m == 1 else "nbits.int8_mac"] += gemm.macs
         usage.compute["nbits.int8_unpacked_weight"] += weights * (gemm.m > 1)
@@ -153,7 +152,7 @@ def block_quantized_product(usage: Usage, work: Work, machine: Machine) -> None:
 
 
 def _prepacked(usage: Usage, gemm: Gemm, work: Work, machine: Machine) -> None:
-    if "quantized" in work.traits:
+    if Trait.QUANTIZED in work.traits:
         igemm(usage.compute, gemm, work)
     else:
         sgemm(usage.compute, gemm, machine, packing=None)
@@ -172,13 +171,13 @@ def attention(usage: Usage, work: Work, machine: Machine) -> None:
     for projection in work.gemms[:-2]:
         _prepacked(usage, projection, work, machine)
         await_weights(usage, "gemm", work.weight_bytes, machine)
-    routine = routines.routine_of(work) or "attention"
+    routine = work.routine or Routine.ATTENTION
     score_count = heads * shape.q_len * shape.kv_len
     usage.compute[f"{routine}.score"] += score_count
     usage.compute[f"{routine}.element"] += heads * shape.q_len * shape.head_size
     usage.compute["softmax.row"] += heads * shape.q_len
     usage.stalls["attention.l3_score"] += score_count * machine.past_l2(4 * score_count)
-    if "mask" in work.traits:
+    if Trait.MASK in work.traits:
         usage.compute["attention.masked_score"] += score_count
     usage.overhead["attention.setup"] += 1
     # The cache is an input and an output of the whole model, so it is as cold as the weights.

@@ -9,14 +9,14 @@ from costmodel.timing.gpu.card import Card, architecture_of, shipped_defaults, t
 from costmodel.timing.gpu.host import call_terms, issue_terms
 from costmodel.timing.gpu.launch import MICROSECOND
 from costmodel.timing.gpu.plan import plan
-from costmodel.timing.model import Conditions, Timing
+from costmodel.timing.model import Conditions, Evidence, Host, Timing
 
 
 class GpuModel:
     def __init__(self, device: Device, conditions: Conditions) -> None:
         defaults = shipped_defaults()
         self._card = Card(device)
-        self._conditions = conditions
+        self._host, self._resident_bytes = conditions.host or Host(), conditions.resident_bytes
         self._terms = term_values(device, defaults)
         self._fit = device.fitted if isinstance(device.fitted, GpuFit) else None
         self._known_architecture = architecture_of(device) in defaults.architectures
@@ -24,14 +24,13 @@ class GpuModel:
 
     @property
     def run_overhead_s(self) -> float:
-        return self._host_s(call_terms(self._conditions.runtime))
+        return self._host_s(call_terms(self._host))
 
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        if self._conditions.runtime == "onnxruntime" or self._spreads is None:
+    def interval(self, evidence: Evidence) -> tuple[float, float] | None:
+        if evidence is Evidence.NONE or self._spreads is None:
             return None
         measured, spread = self._spreads.measured_card, self._spreads.datasheet_card
-        if self._fit and self._fit.model_rows and self._conditions.runtime != "tensorrt":
+        if self._fit and self._fit.model_rows and evidence is Evidence.MODELS:
             spread = measured
         elif self._fit:
             # Single kernels settle only part of what differs between cards.
@@ -52,8 +51,8 @@ class GpuModel:
         return tuple(notes)
 
     def time(self, work: Work) -> Timing:
-        launches = plan(self._card, work, self._conditions.resident_bytes)
-        issue_s = self._host_s(issue_terms(self._conditions.runtime, work))
+        launches = plan(self._card, work, self._resident_bytes)
+        issue_s = self._host_s(issue_terms(self._host, work))
         if not launches:
             return Timing(0.0, 0.0, 0.0, "none", issue_s)
         time_s = compute_s = memory_s = latency_s = 0.0

@@ -2,8 +2,7 @@
 
 from math import prod
 
-from costmodel.ir.work import Conv, Kind, Work
-from costmodel.runtimes import gpu_traits as traits
+from costmodel.ir.work import Conv, Kind, Trait, Work
 from costmodel.timing.gpu.attention import attention_algorithms
 from costmodel.timing.gpu.card import Card, Unit, element_bytes
 from costmodel.timing.gpu.conv import dense_algorithms, depthwise, is_depthwise, layout_change
@@ -19,7 +18,7 @@ def plan(card: Card, work: Work, resident_bytes: int = 0) -> Plan:
     """`resident_bytes` is all the weights on the card, which compete with this kernel's for L2."""
     if work.kind is Kind.VIEW or not (work.bytes or work.flops):
         return []
-    if "opaque" in work.traits:
+    if Trait.OPAQUE in work.traits:
         unit = card.unit(work.dtype)
         moved = traffic(card, work.bytes, work.weight_bytes, resident_bytes)
         algorithm = ShapelessGemm(unit.tensor, work.flops / unit.flops_per_s)
@@ -37,7 +36,7 @@ def plan(card: Card, work: Work, resident_bytes: int = 0) -> Plan:
 
 def _unit(card: Card, work: Work) -> Unit:
     unit = card.unit(work.dtype)
-    if traits.HALF_ACCUMULATE in work.traits and unit.tensor:
+    if Trait.HALF_ACCUMULATE in work.traits and unit.tensor:
         # The int8 rate is never halved, so it tells what the float16 units can do.
         return unit._replace(flops_per_s=max(unit.flops_per_s, card.unit("int8").flops_per_s / 2))
     return unit
@@ -48,7 +47,7 @@ def _output_element_bytes(work: Work, elements: int) -> float:
 
 
 def _convolution(card: Card, unit: Unit, work: Work, conv: Conv, resident_bytes: int) -> Plan:
-    channels_last = traits.CHANNELS_LAST in work.traits
+    channels_last = Trait.CHANNELS_LAST in work.traits
     moved = traffic(card, work.bytes, work.weight_bytes, resident_bytes, sum(work.writes))
     if is_depthwise(conv):
         return [(Launch((depthwise(card, conv, channels_last),), moved), 1)]

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from costmodel.ir.work import Kind, Work
-from costmodel.runtimes import gpu_traits as traits
+from costmodel.ir.work import Kind, Trait, Work
 from costmodel.timing.gpu.card import Card, element_bytes
 from costmodel.timing.gpu.launch import Demand, Number, Terms, overflow, slower
 
@@ -44,16 +43,16 @@ class Rereading(NamedTuple):
 
 
 def _pointwise_counts(work: Work, elements: int) -> dict[str, float]:
-    if traits.BATCH_NORM in work.traits:
-        if traits.CHANNELS_LAST in work.traits:
+    if Trait.PER_CHANNEL in work.traits:
+        if Trait.CHANNELS_LAST in work.traits:
             return {"batch_norm_cycles": elements}
         return {"planar_batch_norm_cycles": elements, "plane_cycles": elements / max(work.row, _WARP)}
-    if traits.STRIDED in work.traits or traits.BROADCAST in work.traits:
+    if Trait.STRIDED in work.traits or Trait.BROADCAST in work.traits:
         cost = "strided_cycles"
     elif work.kind is Kind.COPY:
         cost = "copy_cycles"
     else:
-        cost = "cast_cycles" if traits.CAST in work.traits else "element_cycles"
+        cost = "cast_cycles" if Trait.CAST in work.traits else "element_cycles"
     return {cost: elements, "special_cycles": work.special_ops}
 
 
@@ -62,7 +61,7 @@ def _row_counts(work: Work, elements: int, sms: int) -> dict[str, float]:
     row = work.row or elements
     rows = max(elements / row, sms)
     if work.kind is Kind.NORM:
-        cost = "rms_norm_cycles" if traits.RMS_NORM in work.traits else "norm_cycles"
+        cost = "rms_norm_cycles" if Trait.RMS in work.traits else "norm_cycles"
         return {cost: rows * row, "norm_row_cycles": rows}
     if row <= _SHORT_SOFTMAX:
         return {"short_softmax_cycles": rows * (1 << (row - 1).bit_length())}
@@ -71,12 +70,12 @@ def _row_counts(work: Work, elements: int, sms: int) -> dict[str, float]:
 
 def _counts(work: Work, elements: int, sms: int) -> dict[str, float]:
     """How many times the kernel pays each cost."""
-    kind = Kind.REDUCE if traits.WHOLE_IMAGE in work.traits else work.kind
-    if traits.ROW_SCALED in work.traits:
+    kind = Kind.REDUCE if Trait.WHOLE_IMAGE in work.traits else work.kind
+    if Trait.ROW_SCALED in work.traits:
         return {"cast_cycles": elements, "quantise_row_cycles": max(elements / max(work.row, 1), sms)}
-    if traits.VECTORISED in work.traits:
+    if Trait.VECTORISED in work.traits:
         return {"element_cycles": max(work.simple_ops, elements)}
-    if traits.GENERATED in work.traits:
+    if Trait.GENERATED in work.traits:
         loads = elements * work.row / 2 if kind is Kind.POOL else elements
         cost = "generated_cycles" if kind not in _REDUCING else "generated_reduce_cycles"
         return {cost: loads, "special_cycles": work.special_ops}
@@ -86,7 +85,7 @@ def _counts(work: Work, elements: int, sms: int) -> dict[str, float]:
         case Kind.REDUCE:
             return {"reduce_cycles": elements, "plane_cycles": elements / max(work.row or elements, _WARP)}
         case Kind.POOL:
-            cost = "pool_tap_cycles" if traits.CHANNELS_LAST in work.traits else "planar_pool_tap_cycles"
+            cost = "pool_tap_cycles" if Trait.CHANNELS_LAST in work.traits else "planar_pool_tap_cycles"
             return {cost: max(work.simple_ops, elements)}
         case Kind.TRANSPOSE if 0 < work.row * element_bytes(work.dtype) < _SECTOR_BYTES:
             return {"transpose_cycles": elements}
