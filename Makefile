@@ -11,7 +11,7 @@ demo: .venv-demo/installed
 
 test: .venv/installed
 	$(if $(EXTRA_PACKAGES),.venv/bin/pip install --quiet $(EXTRA_PACKAGES))
-	.venv/bin/pytest -q -rs
+	.venv/bin/pytest -q -rs -n auto --maxprocesses 4
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -11,6 +11,7 @@ from itertools import islice
 
 from costmodel.common.errors import FileError, suggest
 from costmodel.common.files import PathLike, read_text
+from costmodel.common.limits import MAX_TABLE_BYTES
 
 # Semicolon comes first, so that "0,5" in a file of one column is one number.
 _DELIMITERS = ";\t,"
@@ -86,7 +87,7 @@ def read_table(
     An entry of `required` is a name, or several names of which one must be there. Other columns are kept,
     but one that looks like a misspelling of an absent `optional` column is an error.
     """
-    source, text = str(path), read_text(path)
+    source, text = str(path), read_text(path, MAX_TABLE_BYTES)
     wanted = [[need] if isinstance(need, str) else list(need) for need in required]
     delimiter, header_line, names = _find_header(source, text, wanted)
     check_spelling(source, names, [*optional, *(name for need in wanted for name in need)], optional)

@@ -1,4 +1,4 @@
-"""Limits on a graph, each far above real use. docs/graphs.md lists them."""
+"""Limits on graphs and files, each far above real use. docs/graphs.md lists them."""
 
 #: After inlining functions and counting every branch.
 MAX_NODES = 5_000_000
@@ -21,3 +21,9 @@ MAX_MEASURED_NODES = 400_000
 MAX_PROFILE_BYTES = 2 << 30
 #: Threads of one measured session.
 MAX_MEASURED_THREADS = 1024
+#: A spec, a config or any other text that has no limit of its own.
+MAX_TEXT_BYTES = 64 << 20
+#: A CSV table or a saved report.
+MAX_TABLE_BYTES = 2 << 30
+#: An ONNX file, which protobuf cannot make any larger.
+MAX_MODEL_BYTES = 2 << 30

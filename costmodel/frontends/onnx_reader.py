@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto
 
 from costmodel.common.errors import FileError, GraphError
-from costmodel.common.files import PathLike
+from costmodel.common.files import PathLike, read_bytes
+from costmodel.common.limits import MAX_MODEL_BYTES
 from costmodel.common.names import UniqueNames
 from costmodel.ir.node import qualify
 from costmodel.ir.operator import OLDEST_OPSET, CallerAttribute
@@ -32,10 +33,7 @@ _OTHER_FILES = (
 
 def read_model(path: PathLike) -> onnx.ModelProto:
     """The model without its external data, which need not exist."""
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}.") from error
+    data = read_bytes(path, MAX_MODEL_BYTES)
     if not data:
         raise FileError(f"{path} is empty. Download or export it again.")
     for start, what in _OTHER_FILES:

@@ -12,6 +12,7 @@ from costmodel import __version__
 from costmodel.common.errors import CostModelError, FileError
 from costmodel.common.files import PathLike, read_text
 from costmodel.common.json_tables import from_records, to_records
+from costmodel.common.limits import MAX_TABLE_BYTES
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.spec import Device
 from costmodel.profiles.comparison import Comparison
@@ -71,7 +72,7 @@ def _parsed(path: PathLike) -> object:
         raise ValueError(f"{constant} is not a JSON number")
 
     try:
-        return json.loads(read_text(path), parse_constant=refuse)
+        return json.loads(read_text(path, MAX_TABLE_BYTES), parse_constant=refuse)
     except (ValueError, RecursionError) as error:
         raise FileError(
             f"{path} is not valid JSON ({error}). read_report opens a .json report; if this is one, "

@@ -64,7 +64,7 @@ def _text(file: Path) -> str:
         if len(text) <= MAX_PROFILE_BYTES:
             return text
     elif not file.is_file() or file.stat().st_size <= MAX_PROFILE_BYTES:
-        return read_text(file)
+        return read_text(file, MAX_PROFILE_BYTES)
     raise LimitError(f"{file} holds over {MAX_PROFILE_BYTES >> 30} GiB of text. Profile fewer runs.")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from costmodel.common.errors import FileError
 from costmodel.common.files import read_text
+from costmodel.common.limits import MAX_PROFILE_BYTES
 from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.ir.tensor import Shape
 from costmodel.profiles.chrome_trace import MILLISECOND, duration
@@ -83,7 +84,7 @@ def _beside(file: Path, ending: str, other_ending: str) -> Any:
     if not file.name.endswith(ending) or not other.is_file():
         return None
     try:
-        return json.loads(read_text(other))
+        return json.loads(read_text(other, MAX_PROFILE_BYTES))
     except ValueError as error:
         raise FileError(f"{other}, which belongs to {file.name}, is damaged ({error}). Remove it.") from error
 
