@@ -43,7 +43,7 @@ class Parcel(NamedTuple):
 
 def pack(checked: CheckedGraph) -> Parcel:
     buffer = io.BytesIO()
-    _WeightlessPickler(buffer).dump(replace(checked, programs={}))
+    _WeightlessPickler(buffer).dump(checked)
     data = zlib.compress(buffer.getvalue(), level=1)
     return Parcel(hashlib.sha256(data).hexdigest(), data)
 
@@ -90,7 +90,6 @@ def run_here(shares: Sequence[Share]) -> Generator[Done, None, None]:
         evaluator = Evaluator(checked)
         for point in points:
             yield point.row, evaluator.evaluate(point)
-        checked.programs.clear()
 
 
 def run_on(executor: Any, shares: Sequence[Share]) -> Generator[Done, None, None]:
