@@ -16,7 +16,7 @@ import pandas as pd
 
 from costmodel import Estimator
 from costmodel.calibration.gpu.catalog_fit import Folds, spread
-from costmodel.calibration.gpu.observation import as_measured
+from costmodel.calibration.gpu.kernel_rows import as_measured
 from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.public_data import read_public_data
 

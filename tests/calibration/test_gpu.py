@@ -3,7 +3,7 @@ import pytest
 
 import costmodel
 from costmodel.calibration.gpu import kernel_list, measured_rows
-from costmodel.calibration.gpu.observation import observe_kernels
+from costmodel.calibration.gpu.kernel_rows import observe_kernels
 from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.timing_tables import read_timings
 from costmodel.cli import main

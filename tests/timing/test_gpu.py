@@ -15,7 +15,7 @@ GPUS = list(costmodel.devices().query("kind == 'gpu'").index)
 
 
 def kernel(shape, device="a100-sxm4-80gb", dtype="float16"):
-    return costmodel.estimate(graph_of(shape, dtype), device, runtime="tensorrt")
+    return costmodel.estimate(graph_of(shape, dtype), device, runtime="tensorrt", dtype=dtype)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from costmodel.calibration.gpu.observation import Measured, Observation, lowered, observe_kernels
+from costmodel.calibration.gpu.kernel_rows import observe_kernels
+from costmodel.calibration.gpu.observation import Measured, Observation, lowered
 from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.solver import Level, own_values, solve
 from costmodel.calibration.gpu.timing_tables import KernelTiming, Tables, read_timings

@@ -9,7 +9,8 @@ from costmodel.calibration.gpu.kernel_graphs import (
     KernelShape,
     VectorShape,
 )
-from costmodel.calibration.gpu.observation import Measured, as_measured
+from costmodel.calibration.gpu.kernel_rows import as_measured
+from costmodel.calibration.gpu.observation import Measured
 from costmodel.calibration.gpu.timing_tables import Row, read_timings
 from costmodel.hardware.spec import Device
 

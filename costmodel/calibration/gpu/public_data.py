@@ -11,7 +11,8 @@ from typing import NamedTuple
 from zlib import crc32
 
 from costmodel.calibration.gpu.kernel_graphs import ConvShape, GemmShape, KernelShape, VectorShape
-from costmodel.calibration.gpu.observation import Observation, lowered, observe_kernels, series_of
+from costmodel.calibration.gpu.kernel_rows import observe_kernels
+from costmodel.calibration.gpu.observation import Observation, lowered, series_of
 from costmodel.calibration.gpu.timing_tables import KernelTiming, read_timings
 from costmodel.common.csv_tables import read_table
 from costmodel.common.errors import FileError, GraphError
