@@ -3,11 +3,9 @@
 from costmodel.serving.replay import Replay
 from costmodel.serving.triton.config import ModelConfig, parse_config
 from costmodel.serving.triton.estimated_times import BatchLatency, batch_latency
-from costmodel.serving.triton.plan_result import Plan
-from costmodel.serving.triton.planner import plan
+from costmodel.serving.triton.planner import Plan, plan
 from costmodel.serving.triton.repository import read_config
-from costmodel.serving.triton.simulation import simulate
-from costmodel.serving.triton.simulation_result import Simulation
+from costmodel.serving.triton.simulation import Simulation, simulate
 from costmodel.serving.triton.statistics import Statistics, read_stats
 from costmodel.serving.workloads import Concurrency, Poisson
 

@@ -11,7 +11,7 @@ from costmodel.common.csv_tables import check_spelling, column_name, read_table
 from costmodel.common.errors import CostModelError, FileError, OptionError, suggest
 from costmodel.common.files import PathLike
 from costmodel.serving.checks import MAX_SECONDS, MAX_WHOLE_NUMBER, check_request_count
-from costmodel.serving.workloads import Schedule, Traffic
+from costmodel.serving.workloads import Floats, Schedule, Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,8 +22,6 @@ _TIMEOUT = [f"timeout_{unit}" for unit in _PER_SECOND]
 _OPTIONAL = ["batch_size", "priority", "key", "shape", *_TIMEOUT]
 # These are too far from the right spelling to be caught as typos, and too near to be ignored.
 _NEAR_MISSES = {"batch": "batch_size", "timeout": "timeout_s", "cache_key": "key"}
-
-Floats = NDArray[np.float64]
 
 
 class Replay:

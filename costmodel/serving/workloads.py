@@ -14,6 +14,7 @@ from costmodel.common.errors import OptionError
 from costmodel.serving.checks import MAX_REQUESTS, check_request_count, number, seconds, whole_number
 
 UNIQUE_KEY = -1
+Floats = NDArray[np.float64]
 Mix = int | Mapping[int, float]
 
 
@@ -159,7 +160,7 @@ class Poisson:
                 f"No request arrives in {self.duration_s:g} s at rate {self.rate:g}. Run longer."
             )
 
-        def draw(values: NDArray[np.int64], weights: NDArray[np.float64]) -> NDArray[np.int64]:
+        def draw(values: NDArray[np.int64], weights: Floats) -> NDArray[np.int64]:
             return random.choice(values, count, p=weights / weights.sum()) if len(values) > 1 else values
 
         send_s = np.sort(random.uniform(0, self.duration_s, count))
@@ -193,7 +194,7 @@ class Concurrency:
         return Clients(self.clients, self.duration_s, self.batch_size, turnaround_s, self.retry_s)
 
 
-def _shares(name: str, mix: Mix, least: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def _shares(name: str, mix: Mix, least: int) -> tuple[NDArray[np.int64], Floats]:
     pairs = list(mix.items()) if isinstance(mix, Mapping) else [(mix, 1.0)]
     values = [whole_number(name, value, least) for value, _ in pairs]
     weights = [number(f"The share of {name} {value}", share, may_be_zero=True) for value, share in pairs]

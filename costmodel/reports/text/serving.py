@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from costmodel.reports.units import percent, printable, seconds
 
 if TYPE_CHECKING:
-    from costmodel.serving.triton.plan_result import Plan, PlanRow
-    from costmodel.serving.triton.simulation_result import Simulation
+    from costmodel.serving.triton.planner import Plan, PlanRow
+    from costmodel.serving.triton.simulation import Simulation
     from costmodel.serving.triton.statistics import Statistics
 
 _TOP_CAUSES = 4

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from costmodel.serving.triton.config import Batching, ModelConfig, QueuePolicy
 from costmodel.serving.triton.instances import InstancePool
-from costmodel.serving.triton.ledger import Fate, Ledger
+from costmodel.serving.triton.records import Fate, Ledger
 from costmodel.serving.workloads import Traffic
 
 _POLL_S = 0.5

@@ -11,7 +11,7 @@ from costmodel.common.errors import DeviceError, FileError, LimitError
 from costmodel.serving.checks import MAX_INSTANCES
 from costmodel.serving.triton.batch_times import BatchTime
 from costmodel.serving.triton.config import InstanceGroup, ModelConfig
-from costmodel.serving.triton.ledger import Ledger
+from costmodel.serving.triton.records import Ledger
 
 if TYPE_CHECKING:
     from costmodel.hardware.spec import Device

@@ -11,14 +11,14 @@ from costmodel.serving.triton.batch_times import BatchTimes
 from costmodel.serving.triton.batcher import DynamicBatcher, Unbatched
 from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY, InstancePool, place_instances
-from costmodel.serving.triton.ledger import Fate, Ledger
+from costmodel.serving.triton.records import Fate, Ledger, Records, records_of
 from costmodel.serving.workloads import UNIQUE_KEY, Arrivals, Traffic
 
 _SAMPLED_BATCHES = 2000
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """What belongs to the server and its host, and so is not in a config.pbtxt."""
 
     execution_overhead_s: float = 0.0
@@ -78,7 +78,7 @@ class _ResponseCache:
 class Server:
     """A model loaded as its config says. Raises where Triton would fail to load it."""
 
-    def __init__(self, config: ModelConfig, times: BatchTimes, settings: Settings) -> None:
+    def __init__(self, config: ModelConfig, times: BatchTimes, settings: ServerSettings) -> None:
         self.config = config
         self.settings = settings
         self.placement = place_instances(config, times.device, settings.gpus, settings.min_compute_capability)
@@ -88,7 +88,7 @@ class Server:
         self.lanes = None if times.device is None else self.times.lanes()
         self.caches = config.caches and settings.cache_entries != 0
 
-    def run(self, arrivals: Arrivals) -> Ledger:
+    def run(self, arrivals: Arrivals) -> Records:
         """Serve until every request has its answer. At one instant, finishing comes before arriving."""
         config, traffic, batching = self.config, arrivals.traffic, self.config.batching
         ledger = Ledger(arrivals, preserves_order=batching is not None and batching.preserves_order)
@@ -113,7 +113,8 @@ class Server:
                 ledger.ended(request, Fate.CACHE_HIT, now)
             else:
                 scheduler.arrive(request, now)
-        return ledger
+        lookup_s = self.settings.cache_lookup_s if self.caches else 0.0
+        return records_of(traffic, ledger, lookup_s, self.settings.cache_insertion_s)
 
 
 def capacity_per_s(server: Server, sizes: Iterable[int], shapes: Iterable[int]) -> float:

@@ -14,8 +14,9 @@ from costmodel.common.extras import require
 from costmodel.common.files import PathLike, read_text
 from costmodel.serving.triton.batch_times import BatchTime, MeasuredTimes
 from costmodel.serving.triton.config import ModelConfig
-from costmodel.serving.triton.outcomes import PHASES, Floats, Records
+from costmodel.serving.triton.records import PHASES, Records
 from costmodel.serving.triton.server import Server
+from costmodel.serving.workloads import Floats
 
 if TYPE_CHECKING:
     import pandas as pd

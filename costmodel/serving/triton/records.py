@@ -1,16 +1,65 @@
-"""The ledger of a finished run, as arrays with an entry a request or an entry an execution."""
+"""What happened to each request and each execution: written down during a run, and as arrays after it."""
 
+from array import array
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
-from costmodel.serving.triton.ledger import EXECUTION_COLUMNS, Fate, Ledger
-from costmodel.serving.triton.server import Server
-from costmodel.serving.workloads import Traffic
+from costmodel.serving.workloads import Arrivals, Floats, Traffic
 
-Floats = NDArray[np.float64]
 PHASES = ("compute_input", "compute_infer", "compute_output")
+EXECUTION_COLUMNS = (
+    "requests",
+    "batch_size",
+    "instance",
+    "start_s",
+    "input_end_s",
+    "infer_end_s",
+    "end_s",
+    "answer_s",
+)
+
+
+class Fate(IntEnum):
+    EXECUTED = 0
+    CACHE_HIT = 1
+    TIMEOUT = 2
+    QUEUE_FULL = 3
+    TOO_LARGE = 4
+
+
+class Ledger:
+    """Append-only columns; `records_of` turns them into arrays."""
+
+    def __init__(self, arrivals: Arrivals, preserves_order: bool) -> None:
+        self._arrivals = arrivals
+        self._preserves_order = preserves_order
+        self._last_answer_s = 0.0
+        self.members = array("q")  # the requests of every execution, one execution after another
+        self.executions = array("d")  # rows of EXECUTION_COLUMNS
+        self.others = array("d")  # rows of request, fate, time
+        self.cache_misses = array("q")
+
+    def executed(
+        self, requests: list[int], samples: int, instance: int, times: tuple[float, float, float, float]
+    ) -> None:
+        """`times` are the start, and the ends of the input copy, the inference and the output copy."""
+        answer_s = self._in_order(times[3]) if self._preserves_order else times[3]
+        self.members.extend(requests)
+        self.executions.extend((len(requests), samples, instance, *times, answer_s))
+        self._arrivals.answered(answer_s, len(requests))
+
+    def ended(self, request: int, fate: Fate, now: float) -> None:
+        """A request that is answered without an execution."""
+        answer_s = self._in_order(now) if self._preserves_order and fate == Fate.CACHE_HIT else now
+        self.others.extend((request, fate, answer_s))
+        self._arrivals.answered(answer_s, 1, refused=fate != Fate.CACHE_HIT)
+
+    def _in_order(self, ready_s: float) -> float:
+        self._last_answer_s = max(self._last_answer_s, ready_s)
+        return self._last_answer_s
 
 
 @dataclass(frozen=True)
@@ -41,7 +90,7 @@ class Records:
         }
 
 
-def records_of(server: Server, traffic: Traffic, ledger: Ledger) -> Records:
+def records_of(traffic: Traffic, ledger: Ledger, cache_lookup_s: float, cache_insertion_s: float) -> Records:
     count, send_s = len(traffic), np.asarray(traffic.send_s)
     executions = _executions(ledger)
     members = np.asarray(ledger.members)
@@ -58,10 +107,7 @@ def records_of(server: Server, traffic: Traffic, ledger: Ledger) -> Records:
 
     is_miss = np.zeros(count, bool)
     is_miss[np.asarray(ledger.cache_misses)] = True
-    is_looked_up = (fate != Fate.TOO_LARGE) & server.caches
-    cache_s = (
-        is_looked_up * float(server.settings.cache_lookup_s) + is_miss * server.settings.cache_insertion_s
-    )
+    cache_s = (fate != Fate.TOO_LARGE) * float(cache_lookup_s) + is_miss * cache_insertion_s
     return Records(
         traffic, executions, fate, batch_id, queue_s, cache_s, is_miss, answer_s - send_s + cache_s
     )
