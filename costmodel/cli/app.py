@@ -3,6 +3,7 @@
 import typer
 
 from costmodel.cli import calibrate, compare, devices, estimate, llm, measure, report, serving, sweep
+from costmodel.cli.guard import GuardedCommand
 
 app = typer.Typer(
     help="How long an ML graph takes on a device, why, and whether it fits, without running it.",
@@ -23,3 +24,6 @@ app.command("sweep")(sweep.command)
 app.command("llm")(llm.command)
 app.add_typer(serving.app, name="serving")
 app.command("report")(report.command)
+
+for registered in (*app.registered_commands, *serving.app.registered_commands):
+    registered.cls = GuardedCommand

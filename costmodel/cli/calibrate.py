@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from costmodel.cli.common import AsJson, DeviceName
-from costmodel.common.errors import FileError
+from costmodel.cli.common import AsJson, DeviceName, then_saved
 
 if TYPE_CHECKING:
     from costmodel.hardware.spec import Device
@@ -30,8 +29,6 @@ def command(
     from costmodel.calibration.api import calibrate
     from costmodel.hardware.catalog import host_name, host_spec_path
 
-    if output and (output.is_dir() or not output.resolve().parent.is_dir()):
-        raise FileError(f"Cannot write {output}: give a file's path in a folder that exists.")
     # Redrawing takes a core from the probes, so it is rare.
     bar = Progress(console=Console(stderr=True), refresh_per_second=1, transient=True)
     with warnings.catch_warnings(record=True) as doubts, bar:
@@ -44,11 +41,12 @@ def command(
         spec = calibrate(threads, device=device, budget_s=budget_s, name=name, save=save, progress=show)
     for doubt in doubts:
         typer.echo(f"Warning: {doubt.message}", err=True)
-    if output:
-        typer.echo(f"Wrote {spec.save(output)}", err=True)
-    if save:
-        typer.echo(f"Saved as {host_spec_path(spec.kind)}; use --device {host_name(spec.kind)}.", err=True)
-    typer.echo(json.dumps(spec.to_dict(), indent=2) if as_json else _summary(spec))
+    with then_saved({str(output) if output else None: spec.save}):
+        if save:
+            typer.echo(
+                f"Saved as {host_spec_path(spec.kind)}; use --device {host_name(spec.kind)}.", err=True
+            )
+        typer.echo(json.dumps(spec.to_dict(), indent=2) if as_json else _summary(spec))
 
 
 def _summary(spec: "Device") -> str:

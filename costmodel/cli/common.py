@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from costmodel.common.errors import OptionError
+from costmodel.common.errors import CostModelError, FileError, OptionError
 
 if TYPE_CHECKING:
     from costmodel.estimator.result import Estimate
@@ -42,16 +43,36 @@ Depth = Annotated[int | None, typer.Option("--depth", help="Parts of a module's 
 Top = Annotated[int | None, typer.Option("--top", help="Print only a table's first rows.")]
 
 
+def then_written(result: Result, reports: list[str] | None) -> AbstractContextManager[None]:
+    """`then_saved`, for the files of --report."""
+    if not reports:
+        return nullcontext()
+    from costmodel.reports.export import write_report
+
+    return then_saved(dict.fromkeys(reports, partial(write_report, result)))
+
+
 @contextmanager
-def then_written(result: Result, reports: list[str] | None) -> Iterator[None]:
-    """Write the reports after the block has printed, even if a pipe such as `| head` cut that short."""
+def then_saved(writers: Mapping[str | None, Callable[[str], object]]) -> Iterator[None]:
+    """Call each writer with its path, where one is given, after the block has printed.
+
+    Neither a pipe such as `| head` that cuts the printing short, nor a file that fails, loses another file.
+    """
     try:
         yield
     finally:
-        if reports:
-            from costmodel.reports.export import write_report
-
-            typer.echo("\n".join(f"Wrote {write_report(result, path)}" for path in reports), err=True)
+        written, failures = [], []
+        for path, write in writers.items():
+            try:
+                if path is not None:
+                    written.append(write(path))
+            except CostModelError as error:
+                failures.append(str(error))
+        with suppress(OSError):
+            for file in written:
+                typer.echo(f"Wrote {file}", err=True)
+        if failures:
+            raise FileError(" ".join(failures))
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:

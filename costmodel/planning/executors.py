@@ -3,6 +3,7 @@
 import hashlib
 import io
 import multiprocessing
+import os
 import pickle
 import signal
 import zlib
@@ -10,8 +11,9 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
+from ctypes import c_bool
 from dataclasses import astuple, replace
-from threading import RLock
+from threading import RLock, Thread
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -32,6 +34,8 @@ _GRAPHS_A_WORKER_KEEPS = 8
 #: In a worker process, the graphs that it was sent. Its threads take turns, as they share the caches.
 _evaluators: dict[str, Evaluator] = {}
 _turn = RLock()
+#: In a worker of `local_processes`, a flag in shared memory: the sweep wants no more points.
+_stopped: Any = c_bool(False)
 _CONNECT_TIMEOUT_S = 10
 
 
@@ -183,22 +187,35 @@ def evaluate_points(digest: str, graph: bytes | None, batch: _Points) -> list[Do
         _evaluators[digest] = evaluator
         if len(_evaluators) > _GRAPHS_A_WORKER_KEEPS:
             del _evaluators[next(iter(_evaluators))]
-        return [(point.row, evaluator.evaluate(point)) for point in batch.points]
+        return [(point.row, evaluator.evaluate(point)) for point in batch.points if not _stopped.value]
 
 
 @contextmanager
 def local_processes(count: int) -> Iterator[Executor]:
-    # Ctrl-C reaches the workers too, and it is the sweep that should answer it.
-    pool = ProcessPoolExecutor(
-        count,
-        multiprocessing.get_context("spawn"),
-        initializer=signal.signal,
-        initargs=(signal.SIGINT, signal.SIG_IGN),
-    )
+    context = multiprocessing.get_context("spawn")
+    stopped = context.RawValue(c_bool, False)
+    pool = ProcessPoolExecutor(count, context, initializer=_start_worker, initargs=(stopped,))
     try:
         yield pool
     finally:
+        stopped.value = True
         pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(stopped: Any) -> None:
+    global _stopped
+    _stopped = stopped
+    # Ctrl-C reaches the workers too, and it is the sweep that should answer it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """A parent that is killed outright cannot end its workers."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 @contextmanager

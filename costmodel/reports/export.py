@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,13 +13,13 @@ from typing import Any
 import pandas as pd
 
 from costmodel.common.errors import FileError, suggest
-from costmodel.common.files import PathLike, write_text
+from costmodel.common.files import OwnFormat, PathLike, check_output, write_text
 from costmodel.estimator.result import Estimate
 from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import Grid, flat, grid
 from costmodel.reports.cost_graph import cost_graph_def, dot
-from costmodel.reports.html.page import page
+from costmodel.reports.html.page import page, page_libraries
 from costmodel.reports.kinds import KINDS, Result, kind_of
 from costmodel.reports.overviews import overview_of
 from costmodel.reports.saved import saved
@@ -108,15 +109,24 @@ _FORMATS: dict[str, tuple[Callable[[Any], str], tuple[str, ...]]] = {
 
 def write_report(result: Result, path: PathLike) -> Path:
     """Write an Estimate, a Profile, a Comparison or a sweep's table. A failure leaves the old file whole."""
-    write, _ = _FORMATS[_suffix(path, kind_of(result))]
-    # A name may hold half of a surrogate pair, which UTF-8 cannot.
-    return write_text(path, write(result).encode(errors="backslashreplace").decode())
+    write, _ = _FORMATS[report_suffix(path, kind_of(result))]
+    return write_text(path, write(result))
 
 
-def _suffix(path: PathLike, kind: str) -> str:
+def check_report(path: PathLike, kind: str | None) -> None:
+    """Raise now what writing a result of this kind, or of any, to `path` would raise after the work."""
+    suffix = report_suffix(path, kind)
+    if suffix == ".html":
+        page_libraries()
+    check_output(path, {".json": OwnFormat.REPORT, ".pbtxt": OwnFormat.COST_GRAPH}.get(suffix))
+
+
+def report_suffix(path: PathLike, kind: str | None) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f"A report is written to a path, not to {path!r:.60}.")
     given = Path(path).suffix.lower()
     name = Path(path).stem.lower() + _OTHER_SPELLINGS.get(given, given)
-    offered = [suffix for suffix, (_, kinds) in _FORMATS.items() if kind in kinds]
+    offered = [suffix for suffix, (_, kinds) in _FORMATS.items() if kind in (None, *kinds)]
     found = next((suffix for suffix in _FORMATS if name.endswith(suffix)), None)
     if found is None:
         hint = suggest(given, offered)

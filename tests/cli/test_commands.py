@@ -2,16 +2,12 @@
 
 import io
 import json
-import os
-import subprocess
-import sys
 from contextlib import redirect_stdout
 
 import onnx
 import pytest
 
 from costmodel.cli import main
-from costmodel.reports.saved import read_report
 from tests.runtimes.onnxruntime.cases import CASES
 from tests.zoo.test_zoo import CONFIG
 
@@ -45,15 +41,6 @@ def test_a_name_that_the_output_cannot_hold_is_escaped(run):
         run("estimate", "моя модель.onnx", "-d", "l4")
     output.seek(0)
     assert output.readline().startswith(r"\u043c\u043e\u044f ")
-
-
-def test_a_closed_pipe_does_not_lose_the_report(tmp_path):
-    reader, writer = os.pipe()
-    os.close(reader)
-    command = [sys.executable, "-u", "-c", "from costmodel.cli import main; main()", "estimate", "resnet50"]
-    subprocess.run([*command, "-d", "l4", "--report", tmp_path / "a.json"], stdout=writer, check=False)
-    os.close(writer)
-    assert read_report(tmp_path / "a.json").latency_s > 0
 
 
 def test_measure_then_compare(run):

@@ -28,8 +28,12 @@ _ASSETS = files("costmodel.reports.html") / "assets"
 _SCRIPTS = ("elements.js", "details.js", "graph.js", "tables.js", "page.js")
 
 
+def page_libraries() -> tuple[Any, Any]:
+    return require("jinja2", "report"), require("plotly.offline", "report")
+
+
 def page(result: Result) -> str:
-    jinja2, plotly = require("jinja2", "report"), require("plotly.offline", "report")
+    jinja2, plotly = page_libraries()
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}

@@ -1,0 +1,76 @@
+"""What every command runs inside: its output files are checked first, and its inputs are kept safe."""
+
+import os
+import sys
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+from typer.core import TyperCommand
+
+from costmodel.common.errors import FileError
+from costmodel.common.files import (
+    OwnFormat,
+    check_not_an_output,
+    check_output,
+    reserved_for_output,
+    same_file,
+)
+
+#: The result that a command's --report holds. `costmodel report` takes any.
+_REPORTED = {
+    "estimate": "estimate",
+    "measure": "profile",
+    "profile": "profile",
+    "compare": "comparison",
+    "sweep": "sweep",
+}
+
+
+class GuardedCommand(TyperCommand):
+    """An option names a file to write if it is --report, -o, or starts with --write-."""
+
+    def invoke(self, ctx: Any) -> Any:
+        given = list(self._texts(ctx))
+        outputs = [(flag, _file_of(flag, text)) for flag, text in dict.fromkeys(given) if _writes(flag)]
+        with reserved_for_output([path for _, path in outputs]):
+            for flag, text in given:
+                if not _writes(flag):
+                    check_not_an_output(text)
+            for flag, path in outputs:
+                self._check(flag, path)
+            for (_, first), (_, second) in combinations(outputs, 2):
+                if same_file(first, second) and (os.path.isfile(first) or not os.path.exists(first)):
+                    raise FileError(f"Two outputs would be written to {second}. Give each its own file.")
+            try:
+                try:
+                    return super().invoke(ctx)
+                finally:
+                    if sys.stdout:
+                        sys.stdout.flush()
+            except BrokenPipeError as error:  # Typer would exit without a word
+                raise FileError("The output was cut short: its pipe is closed.") from error
+
+    def _texts(self, ctx: Any) -> Iterator[tuple[str, str]]:
+        """Each argument that could be a path, with its flag."""
+        for parameter in self.params:
+            value = ctx.params.get(parameter.name)
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(item, str | os.PathLike):
+                    yield parameter.opts[-1], os.fspath(item)
+
+    def _check(self, flag: str, path: str) -> None:
+        if flag == "--report":
+            from costmodel.reports.export import check_report
+
+            check_report(path, _REPORTED.get(self.name or ""))
+        else:
+            check_output(path, OwnFormat.PLANNED_CONFIG if flag == "--write-config" else None)
+
+
+def _writes(flag: str) -> bool:
+    return flag in ("--report", "-o") or flag.startswith("--write-")
+
+
+def _file_of(flag: str, path: str) -> str:
+    return os.path.join(path, "config.pbtxt") if flag == "--write-config" and os.path.isdir(path) else path
