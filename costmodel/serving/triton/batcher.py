@@ -1,141 +1,23 @@
-"""Triton's two schedulers: one request an execution, and the dynamic batcher with its queue.
+"""Triton's two schedulers: one request an execution, and the dynamic batcher.
 
-docs/serving.md lists the rules that they follow.
+The batcher decides by walking its queue. A long queue is first asked, through running totals, whether the
+walk could change anything, so that a request costs the same however many wait beside it.
 """
 
-import heapq
 import math
-from bisect import bisect_right, insort
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
 
-from costmodel.serving.triton.config import Batching, ModelConfig, QueuePolicy
+from costmodel.serving.triton.config import Batching, ModelConfig
 from costmodel.serving.triton.instances import InstancePool
-from costmodel.serving.triton.records import Fate, Ledger
+from costmodel.serving.triton.records import Ledger
+from costmodel.serving.triton.request_queue import RequestQueue
 from costmodel.serving.workloads import Traffic
 
 _POLL_S = 0.5
 _STAGED_PER_INSTANCE = 2
-
-
-class _Level:
-    __slots__ = ("demoted", "fresh", "policy", "size")
-
-    def __init__(self, policy: QueuePolicy) -> None:
-        self.policy = policy
-        self.fresh: deque[int] = deque()
-        self.demoted: deque[int] = deque()
-        self.size = 0
-
-
-class RequestQueue:
-    def __init__(self, batching: Batching, traffic: Traffic, ledger: Ledger) -> None:
-        self._batching = batching
-        self._traffic = traffic
-        self._ledger = ledger
-        self._levels: dict[int, _Level] = {}
-        self._occupied: list[int] = []  # the numbers of the levels in `_levels`, ascending
-        self._deadlines: dict[int, float] = {}  # of the requests that can still expire
-        self._rejections: list[tuple[float, int]] = []  # a heap; entries outlive their requests
-        self._swept: set[int] = set()  # rejected, but still in a deque: removal from its middle is slow
-        self.size = 0
-        self.samples = 0
-
-    def push(self, request: int, now: float) -> bool:
-        """Queue a request, or refuse it if its level is full."""
-        level = self._level_of(request)
-        policy = level.policy
-        if policy.max_size and level.size >= policy.max_size:
-            self._ledger.ended(request, Fate.QUEUE_FULL, now)
-            return False
-        level.fresh.append(request)
-        level.size += 1
-        self.size += 1
-        self.samples += self._traffic.size[request]
-        if timeout_s := policy.timeout_s:
-            if policy.allows_override and 0 < self._traffic.timeout_s[request] < timeout_s:
-                timeout_s = self._traffic.timeout_s[request]
-            self._deadlines[request] = now + timeout_s
-            if policy.rejects:
-                heapq.heappush(self._rejections, (now + timeout_s, request))
-        return True
-
-    def walk(self, now: float) -> Iterator[int]:
-        """The requests in serving order. An expired one is rejected or demoted when the walk reaches it."""
-        for number in self._occupied:
-            level = self._levels[number]
-            if level.policy.timeout_s:
-                yield from self._unexpired(level, now)
-                yield from level.demoted
-            else:
-                yield from level.fresh
-
-    def remove(self, count: int) -> list[int]:
-        """Take the first `count` requests of the last walk."""
-        taken: list[int] = []
-        while len(taken) < count:
-            level = self._levels[self._occupied[0]]
-            for line in (level.fresh, level.demoted):
-                for _ in range(min(len(line), count - len(taken))):
-                    taken.append(line.popleft())
-                    self._forget(taken[-1], level)
-            if not level.size and self._batching.priority_levels:
-                self._swept.difference_update(level.fresh)
-                del self._levels[self._occupied.pop(0)]
-        return taken
-
-    def first_deadline(self, requests: list[int]) -> float:
-        deadlines = self._deadlines
-        return min(deadlines.get(request, math.inf) for request in requests) if deadlines else math.inf
-
-    def next_rejection_s(self) -> float:
-        heap = self._rejections
-        while heap and heap[0][1] not in self._deadlines:
-            heapq.heappop(heap)
-        return heap[0][0] if heap else math.inf
-
-    def sweep(self, now: float) -> None:
-        """Reject every expired request whose policy is REJECT."""
-        while self.next_rejection_s() <= now:
-            request = self._rejections[0][1]
-            self._swept.add(request)
-            self._reject(request, self._level_of(request), now)
-
-    def _level_of(self, request: int) -> _Level:
-        batching, number = self._batching, self._traffic.priority[request]
-        if not 1 <= number <= batching.priority_levels:
-            number = batching.default_level
-        if number not in self._levels:
-            self._levels[number] = _Level(batching.policies.get(number, batching.default_policy))
-            insort(self._occupied, number)
-        return self._levels[number]
-
-    def _unexpired(self, level: _Level, now: float) -> Iterator[int]:
-        fresh, place = level.fresh, 0
-        while place < len(fresh):
-            request = fresh[place]
-            if request in self._swept:
-                self._swept.remove(request)
-            elif now < self._deadlines[request]:
-                yield request
-                place += 1
-                continue
-            elif level.policy.rejects:
-                self._reject(request, level, now)
-            else:
-                del self._deadlines[request]
-                level.demoted.append(request)
-            del fresh[place]
-
-    def _reject(self, request: int, level: _Level, now: float) -> None:
-        self._forget(request, level)
-        self._ledger.ended(request, Fate.TIMEOUT, now)
-
-    def _forget(self, request: int, level: _Level) -> None:
-        level.size -= 1
-        self.size -= 1
-        self.samples -= self._traffic.size[request]
-        self._deadlines.pop(request, None)
+# So few requests are walked faster than they are reasoned about.
+_SHORT_QUEUE = 16
 
 
 class Unbatched:
@@ -185,6 +67,7 @@ class DynamicBatcher:
         self._queue = RequestQueue(batching, traffic, ledger)
         self._largest = config.largest_batch
         self._preferred = batching.preferred_sizes
+        self._is_preferred = frozenset(batching.preferred_sizes)
         self._delay_s = batching.delay_s
         self._staging_room = _STAGED_PER_INSTANCE * len(pool.idle) if batching.stages else 0
         self._wakes_on_any_arrival = config.has_variable_inputs
@@ -194,6 +77,7 @@ class DynamicBatcher:
         self._wake_threshold = 0
         self._waits_for_room = False
         self._asleep_since_s = 0.0
+        self._last_wait: tuple[int, int, int] | None = None  # `_cut_state` when a walk last found no cut
         self.timer_s = math.inf
 
     def arrive(self, request: int, now: float) -> None:
@@ -252,8 +136,11 @@ class DynamicBatcher:
         for request in self._queue.walk(now):
             with_it = total + sizes[request]
             if total:
-                if with_it > preferred[-1] and not cut:
-                    cut, batch.sealed = len(walked), True
+                if with_it > preferred[-1]:
+                    if not cut:
+                        cut, batch.sealed = len(walked), True
+                    if cut and self._queue.size > _SHORT_QUEUE and self._cut_stands(now):
+                        return walked, total, cut, False
                 if with_it > self._largest:
                     return walked, total, cut, True
                 if self._compares_shapes and shapes[request] != shapes[(batch.requests or walked)[0]]:
@@ -261,13 +148,15 @@ class DynamicBatcher:
                     return walked, total, cut, True
             walked.append(request)
             total = with_it
-            if total in preferred:
+            if total in self._is_preferred:
                 cut = len(walked)
         return walked, total, cut, False
 
     def _decide(self, now: float) -> int:
         """How many requests move to the open batch. Sets the timer if it is better to wait."""
         batch, preferred, delay_s = self._open, self._preferred, self._delay_s
+        if delay_s and self._queue.size > _SHORT_QUEUE and self._keeps_waiting(now):
+            return 0
         walked, total, cut, was_stopped = self._walk(now)
         if not walked:
             batch.sealed |= was_stopped
@@ -282,11 +171,55 @@ class DynamicBatcher:
             return len(walked)
         if now >= due_s or not delay_s:
             return len(walked)
-        self._wake_threshold = preferred[bisect_right(preferred, total)] - batch.samples
-        if batch.samples and batch.samples not in preferred:
+        self._set_threshold(total)
+        if batch.samples and batch.samples not in self._is_preferred:
             return len(walked)
-        self.timer_s = min(due_s, self._queue.first_deadline(walked))
+        self.timer_s = min(due_s, self._queue.next_expiry_s())
+        self._last_wait = self._cut_state()
         return 0
+
+    def _set_threshold(self, total: int) -> None:
+        self._wake_threshold = self._preferred[bisect_right(self._preferred, total)] - self._open.samples
+
+    def _keeps_waiting(self, now: float) -> bool:
+        """Whether a walk would reach every request and move none. If so, this has done what it would."""
+        batch, queue = self._open, self._queue
+        may_wait = not batch.samples or batch.samples in self._is_preferred
+        if not may_wait or batch.samples + queue.samples >= self._preferred[-1] or not self._has_one_shape():
+            return False
+        queue.expire_all(now)
+        if not queue.size or now >= self._due_s():
+            return False
+        total = batch.samples + queue.samples
+        first, last = (bisect_right(self._preferred, size) for size in (batch.samples, total))
+        if self._last_wait != self._cut_state() and any(
+            (self._preferred[place] - batch.samples) % queue.size_step == 0 for place in range(first, last)
+        ):
+            return False
+        self._set_threshold(total)
+        self.timer_s = min(self._due_s(), queue.next_expiry_s())
+        self._last_wait = self._cut_state()
+        return True
+
+    def _cut_state(self) -> tuple[int, int, int]:
+        """While this stays the same, the queue's running total meets no new preferred size."""
+        held = self._open.samples
+        return self._queue.revision, held, bisect_right(self._preferred, held + self._queue.samples)
+
+    def _cut_stands(self, now: float) -> bool:
+        """Whether the rest of a walk would find nothing expired, overdue or of another shape."""
+        if self._queue.next_expiry_s() <= now:
+            return False
+        return not self._delay_s or (now < self._due_s() and self._has_one_shape())
+
+    def _due_s(self) -> float:
+        return self._traffic.send_s[self._queue.oldest()] + self._delay_s
+
+    def _has_one_shape(self) -> bool:
+        shapes, held = self._queue.shapes, self._open.requests
+        if not self._compares_shapes:
+            return True
+        return len(shapes) == 1 and (not held or self._traffic.shape[held[0]] in shapes)
 
     def _stage(self, requests: list[int]) -> None:
         batch = self._open

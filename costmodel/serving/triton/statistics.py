@@ -84,6 +84,8 @@ def count_statistics(config: ModelConfig, records: Records) -> Statistics:
     executions = records.executions
     sizes = executions["batch_size"]
     last_ms = round((records.traffic.origin_s + executions["end_s"].max()) * 1e3) if len(sizes) else 0
+    distinct, group, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+    sums_s = {phase: np.bincount(group, executions[phase]) for phase in PHASES}
     return _statistics(
         config.name,
         str(config.version),
@@ -92,9 +94,9 @@ def count_statistics(config: ModelConfig, records: Records) -> Statistics:
         [
             {
                 "batch_size": int(size),
-                **{phase: duration(executions[phase][sizes == size]) for phase in PHASES},
+                **{p: {"count": int(counts[place]), "ns": round(sums_s[p][place] * 1e9)} for p in PHASES},
             }
-            for size in np.unique(sizes)
+            for place, size in enumerate(distinct)
         ],
     )
 
