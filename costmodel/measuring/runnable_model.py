@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import EncodeError
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, inliner
+from onnx import GraphProto, ModelProto
 
 from costmodel.binding.dimensions import Bindings
 from costmodel.common.caveats import Reason
@@ -22,109 +22,27 @@ from costmodel.estimator.options import read_bindings
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike, checked_graph_of, load
 from costmodel.frontends.checked_graph import CheckedGraph, wanted_tensors
-from costmodel.frontends.onnx_reader import node_names, read_model
-from costmodel.frontends.onnx_writer import USUAL_IR_VERSION, to_onnx
+from costmodel.frontends.onnx_reader import read_model
+from costmodel.frontends.onnx_writer import to_onnx
 from costmodel.hardware.spec import Device
 from costmodel.ir.program import Program
 from costmodel.ir.stored_tensors import numpy_dtype
 from costmodel.ir.tensor import Array, Shape
-from costmodel.measuring.host_memory import check_room
-from costmodel.measuring.onnx_subgraphs import all_graphs, all_nodes, stored_tensors, subgraphs
-from costmodel.measuring.random_values import Filler
+from costmodel.measuring.onnx_editing import (
+    bind_inputs,
+    keep_outputs,
+    lower_ir_version,
+    stored_tensors,
+    with_unique_names,
+)
 from costmodel.measuring.session import Runnable
-from costmodel.measuring.weights import stored_bytes, supply_weights, without_weights
+from costmodel.measuring.tensor_values import RandomValues, stored_bytes, supply_weights, without_weights
+from costmodel.measuring.this_machine import check_room
 
-#: onnxruntime may have a kernel of its own for a function in these domains.
-_RUNTIME_DOMAINS = ("", "ai.onnx", "com.microsoft")
-#: Ends the name of a node inside a function, so that what the inliner appends can be taken off again.
-_END_OF_NAME = "\x1f"
 #: Protobuf holds 2 GiB at most; the rest is room for the graph.
 _INLINE_BYTES = 1800 << 20
 #: Shapes, work and memory do not depend on the device.
 _ANY_DEVICE = Device(name="any", kind="accelerator", memory_bandwidth_gb_s=1, peak_tflops={"float32": 1})
-
-
-def with_unique_names(model: ModelProto, order: Sequence[str]) -> ModelProto:
-    """`model`, changed in place or replaced, with local functions inlined and nodes named `parent/child`.
-
-    `order` lists the top-level nodes in an order that they can run in.
-    """
-    functions = {
-        (f.domain, f.name, f.overload): f for f in model.functions if f.domain not in _RUNTIME_DOMAINS
-    }
-    copies: list[FunctionProto] = []
-
-    def name_nodes(nodes: Sequence[NodeProto], prefix: str, ending: str) -> None:
-        for node, name in zip(nodes, node_names(nodes), strict=True):
-            node.name = prefix + name + ending
-            for body in subgraphs(node):
-                name_nodes(body.node, f"{prefix}{name}/", ending)
-            if function := functions.get((node.domain, node.op_type, node.overload)):
-                # Each call gets a copy of its function, whose nodes can then be named after that call.
-                copy = FunctionProto()
-                copy.CopyFrom(function)
-                copy.name = node.op_type = f"{function.name}_call{len(copies)}"
-                copies.append(copy)
-                name_nodes(copy.node, f"{prefix}{name}/", _END_OF_NAME)
-
-    name_nodes(model.graph.node, "", "")
-    positions = {name: position for position, name in enumerate(order)}
-    model.graph.node.sort(key=lambda node: positions[node.name])
-    if not copies:
-        return model
-    kept = [function for function in model.functions if function.domain in _RUNTIME_DOMAINS]
-    del model.functions[:]
-    model.functions.extend(kept + copies)
-    imported = {entry.domain for entry in model.opset_import}
-    needed = {entry.domain: entry for copy in copies for entry in copy.opset_import}
-    model.opset_import.extend(entry for domain, entry in needed.items() if domain not in imported)
-    inlined = inliner.inline_selected_functions(model, [(copy.domain, copy.name) for copy in copies])
-    for node in all_nodes(inlined.graph):
-        node.name = node.name.partition(_END_OF_NAME)[0]
-    return inlined
-
-
-def lower_ir_version(model: ModelProto) -> None:
-    """onnx stamps a new model with its own version, which onnxruntime refuses until it has caught up."""
-    needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-    model.ir_version = min(model.ir_version, max(needed, USUAL_IR_VERSION))
-
-
-def bind_inputs(graph: GraphProto, shapes: Mapping[str, Shape]) -> None:
-    """Make the input shapes static, as a runtime fuses differently when they are not."""
-    resized = False
-    for declared in graph.input:
-        if declared.name in shapes and declared.type.HasField("tensor_type"):
-            kind, shape = declared.type.tensor_type, shapes[declared.name]
-            resized |= any(
-                0 < dim.dim_value != size for dim, size in zip(kind.shape.dim, shape, strict=False)
-            )
-            declared.type.CopyFrom(helper.make_tensor_type_proto(kind.elem_type, shape))
-    if resized:  # What the file says of other tensors was for the old size.
-        for inner in all_graphs(graph):
-            del inner.value_info[:]
-            for output in inner.output:
-                if output.type.HasField("tensor_type"):
-                    output.type.tensor_type.ClearField("shape")
-
-
-def keep_outputs(graph: GraphProto, outputs: Iterable[str]) -> None:
-    """Make `outputs` the graph's, and drop the nodes, inputs and weights that they do not need."""
-    del graph.output[:]
-    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
-    needed = {output.name for output in graph.output}
-    for position in reversed(range(len(graph.node))):
-        node = graph.node[position]
-        if needed.isdisjoint(filter(None, node.output)):
-            del graph.node[position]
-        else:
-            needed.update(node.input)
-            for body in subgraphs(node):
-                needed.update(name for inner in all_nodes(body) for name in inner.input)
-    for listed in (graph.input, graph.initializer):
-        for position in reversed(range(len(listed))):
-            if listed[position].name not in needed:
-                del listed[position]
 
 
 @dataclass(eq=False)
@@ -148,7 +66,7 @@ class Analysis:
 class Prepared:
     runnable: Runnable
     #: The model as it runs, without its weights' data.
-    outline: ModelProto
+    weightless: ModelProto
     analysis: Analysis
     made_up_weights: int
     #: Reasons why the run may not be the one that the user has in mind.
@@ -181,10 +99,10 @@ def prepare(
     lower_ir_version(model)
 
     stored = {name: tuple(held.dims) for name, held in stored_tensors(model)}
-    filler = Filler(model.graph, stored | shapes, seed)
-    feeds = _feeds(model.graph, program, {**bindings.values, **given}, filler)
+    random_values = RandomValues(model.graph, stored | shapes, seed)
+    feeds = _feeds(model.graph, program, {**bindings.values, **given}, random_values)
     runnable = Runnable(checked.name, TemporaryDirectory(prefix="costmodel-"), feeds)
-    made_up = _write(model, runnable.path, path, filler, bindings.values)
+    made_up = _write(model, runnable.path, path, random_values, bindings.values)
     invented = made_up > 0 or not feeds.keys() <= {*bindings.values, *given}
     doubts = _doubts(ideal, program, invented, bindings.values.keys() - feeds.keys() - stored.keys())
     return Prepared(runnable, without_weights(model), analysis, made_up, tuple(doubts))
@@ -220,7 +138,9 @@ def _with_given_shapes(bindings: Bindings, given: Mapping[str, Any]) -> dict[str
     return shapes
 
 
-def _feeds(graph: GraphProto, program: Program, given: Mapping[str, Any], filler: Filler) -> dict[str, Any]:
+def _feeds(
+    graph: GraphProto, program: Program, given: Mapping[str, Any], random_values: RandomValues
+) -> dict[str, Any]:
     declared = {info.name: info.type for info in graph.input}
     feeds = {}
     for value in program.inputs:
@@ -228,7 +148,7 @@ def _feeds(graph: GraphProto, program: Program, given: Mapping[str, Any], filler
         if name not in declared:
             continue
         if declared[name].HasField("tensor_type"):
-            drawn = given[name] if name in given else filler.draw(name, dtype, shape, is_input=True)
+            drawn = given[name] if name in given else random_values.draw(name, dtype, shape, is_input=True)
             feeds[name] = np.resize(drawn, shape).astype(numpy_dtype(dtype), copy=False)
         elif name in given:
             feeds[name] = given[name]
@@ -238,13 +158,17 @@ def _feeds(graph: GraphProto, program: Program, given: Mapping[str, Any], filler
 
 
 def _write(
-    model: ModelProto, target: Path, origin: Path | None, filler: Filler, values: Mapping[str, Array]
+    model: ModelProto,
+    target: Path,
+    origin: Path | None,
+    random_values: RandomValues,
+    values: Mapping[str, Array],
 ) -> int:
     """Save `model` with all its weights. Returns how many were made up."""
     large = sum(stored_bytes(stored) for _, stored in stored_tensors(model)) > _INLINE_BYTES
     try:
         with target.with_suffix(".data").open("wb") if large else nullcontext() as spill:
-            made_up = supply_weights(model, origin, filler, values, spill)
+            made_up = supply_weights(model, origin, random_values, values, spill)
         target.write_bytes(model.SerializeToString())
     except OSError as error:
         raise FileError(

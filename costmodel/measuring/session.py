@@ -1,7 +1,8 @@
-"""A model that is ready for onnxruntime, and sessions of it that can be run again and again."""
+"""A model that is ready for onnxruntime, and sessions of it that can be timed or profiled."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,9 +12,12 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
-from costmodel.common.errors import GraphError, check_choice
+from costmodel.common.errors import GraphError, LimitError, check_choice
 from costmodel.common.extras import require
 from costmodel.ir.tensor import Array
+from costmodel.profiles.kernel_times import Run
+from costmodel.profiles.readers.events import Event, spans
+from costmodel.profiles.readers.onnxruntime import runs_in
 
 #: Its status codes, our temporary path, and the place and signature of the C++ function that failed.
 _NOISE = re.compile(
@@ -90,6 +94,37 @@ class Session:
     def _running(self) -> Any:
         remedy = "Check dims= and shapes=; if the inputs' values matter, give them in values= or inputs=."
         return _reported(f"onnxruntime cannot run {self.model.name}", remedy)
+
+
+class Recording:
+    """A session with the profiler on. Call `session.time_s()` for each run, then read it once."""
+
+    def __init__(self, runnable: Runnable, threads: int = 1, provider: str = "cpu", **settings: Any) -> None:
+        self._folder = TemporaryDirectory(prefix="costmodel-")
+        prefix = str(Path(self._folder.name, "profile"))
+        self.session: Session = runnable.open(
+            threads, provider, enable_profiling=True, profile_file_prefix=prefix, **settings
+        )
+
+    def events(self) -> list[Event]:
+        with self._folder:
+            text = Path(self.session.native.end_profiling()).read_text("utf-8", errors="replace")
+        try:
+            return spans(json.loads(text))
+        except ValueError as error:
+            raise GraphError(
+                f"onnxruntime wrote an unreadable profile of {self.session.model.name} ({error}). Older "
+                "versions do so for a quote or a backslash in a node's name: upgrade it, or rename the node."
+            ) from error
+
+    def finish(self, warmup: int = 0) -> list[Run]:
+        runs = runs_in(self.events())[warmup:]
+        if not runs:
+            raise LimitError(
+                f"{self.session.model.name} runs more kernels than onnxruntime's profiler can record "
+                "(a million in all). Lower the trip counts of its loops."
+            )
+        return runs
 
 
 @contextmanager

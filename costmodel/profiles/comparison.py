@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from costmodel.common.json_tables import from_records, json_ready, to_records, tupled
 from costmodel.common.rendering import Reported, render
 from costmodel.profiles.kernel_matching import LEVELS
-from costmodel.profiles.onnxruntime_events import HOLDERS
+from costmodel.profiles.kernel_names import SUBGRAPH_OPS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -152,7 +152,7 @@ class Comparison(Reported):
 
     def _kernel_rows(self) -> pd.DataFrame:
         """What an If or a Loop takes beyond its body's kernels is time between those."""
-        return self.table[~self.table["op"].isin(HOLDERS)]
+        return self.table[~self.table["op"].isin(SUBGRAPH_OPS)]
 
     def _totals(self, keys: list[str]) -> pd.DataFrame:
         groups = self.table.groupby(keys)

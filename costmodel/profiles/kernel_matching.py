@@ -9,8 +9,7 @@ from networkx.utils import UnionFind
 from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.estimator.result import Estimate
 from costmodel.ir.tensor import Shape
-from costmodel.profiles.kernel_names import family, stems
-from costmodel.profiles.onnxruntime_events import HOLDERS
+from costmodel.profiles.kernel_names import SUBGRAPH_OPS, family, stems
 from costmodel.profiles.profile import Profile
 
 #: From the finest to the coarsest.
@@ -46,7 +45,7 @@ def predicted_entries(estimate: Estimate) -> list[Entry]:
     if estimate.runtime != "onnxruntime":
         return entries
     # An If that is decided has no kernel of its own, but the profiler times it round those of its branch.
-    holders = [node for node in estimate.rows("nodes") if node.op in HOLDERS and not node.kernel]
+    holders = [node for node in estimate.rows("nodes") if node.op in SUBGRAPH_OPS and not node.kernel]
     return entries + [Entry(n.name, n.op, family(n.op), 0.0, (n.name,), False, 1, (), ()) for n in holders]
 
 
@@ -121,18 +120,20 @@ def _by_shapes(inputs: int, outputs: int) -> Key:
     return key
 
 
-def join(predicted: Sequence[Entry], measured: Sequence[Entry], node_ops: Mapping[str, str]) -> list[Group]:
+def match_kernels(
+    predicted: Sequence[Entry], measured: Sequence[Entry], node_ops: Mapping[str, str]
+) -> list[Group]:
     """Every kernel of both sides, in exactly one group. Groups come in the measured order."""
-    joiner = _Joiner(predicted, measured)
-    joiner.pair(lambda entry: (entry.family, entry.nodes[0]) if entry.nodes else None, "node")
-    joiner.pair_by_any_node()
-    joiner.share_work(lambda node: node_ops.get(node) not in _SHIFTING_OPS)
-    joiner.pair(_by_shapes(1, 1), "shape")
-    joiner.attach_fused()
+    matcher = _Matcher(predicted, measured)
+    matcher.pair(lambda entry: (entry.family, entry.nodes[0]) if entry.nodes else None, "node")
+    matcher.pair_by_any_node()
+    matcher.share_work(lambda node: node_ops.get(node) not in _SHIFTING_OPS)
+    matcher.pair(_by_shapes(1, 1), "shape")
+    matcher.attach_fused()
     for inputs, outputs in ((1, 1), (2, 0), (1, 0), (0, 1)):
-        joiner.pool(_by_shapes(inputs, outputs), "shape", same_calls=True)
-    joiner.pool(lambda entry: None if entry.family == UNKNOWN_OP else entry.family, "op", same_calls=False)
-    return joiner.groups()
+        matcher.pool(_by_shapes(inputs, outputs), "shape", same_calls=True)
+    matcher.pool(lambda entry: None if entry.family == UNKNOWN_OP else entry.family, "op", same_calls=False)
+    return matcher.groups()
 
 
 def _index(
@@ -150,7 +151,7 @@ def _own_work(entry: Entry) -> tuple[str, ...]:
     return () if entry.inserted else entry.nodes
 
 
-class _Joiner:
+class _Matcher:
     def __init__(self, predicted: Sequence[Entry], measured: Sequence[Entry]) -> None:
         self.predicted, self.measured = predicted, measured
         self.sets: UnionFind[Entry] = UnionFind()

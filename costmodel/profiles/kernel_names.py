@@ -7,6 +7,17 @@ import onnx
 
 from costmodel.estimator.kernel_tables import UNKNOWN_OP
 
+#: Ops whose events hold those of their subgraphs.
+SUBGRAPH_OPS = (
+    "If",
+    "Loop",
+    "Scan",
+    "SequenceMap",
+    "BeamSearch",
+    "GreedySearch",
+    "Sampling",
+    "WhisperBeamSearch",
+)
 #: What onnxruntime's optimisers put after or before the name that they started from.
 _SUFFIX = re.compile(
     r"(_token_\d+|_nchwc|_nhwc|_bn|_mul|_quant|_FusedMatMulAndScale|_transformed|/\w+(Fusion|Transformer)/?)$"

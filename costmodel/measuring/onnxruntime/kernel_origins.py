@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto
 
-from costmodel.measuring.onnx_subgraphs import Wiring, all_nodes
+from costmodel.measuring.onnx_editing import Wiring, all_nodes
 from costmodel.profiles.kernel_names import stems
 
 _NCHWC = "com.microsoft.nchwc"

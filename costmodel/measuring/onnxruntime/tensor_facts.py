@@ -14,12 +14,13 @@ from costmodel.common.extras import require
 from costmodel.frontends.onnx_reader import opsets_of
 from costmodel.ir.program import Program, Value
 from costmodel.ir.tensor import FLOATS, Shape
-from costmodel.measuring.onnx_subgraphs import subgraphs
-from costmodel.measuring.onnxruntime.kernel_profile import Recording
+from costmodel.measuring.onnx_editing import subgraphs
 from costmodel.measuring.runnable_model import Prepared
-from costmodel.profiles.chrome_trace import Event
-from costmodel.profiles.onnxruntime_events import HOLDERS, is_node, node_name, operand_shapes
+from costmodel.measuring.session import Recording
+from costmodel.profiles.kernel_names import SUBGRAPH_OPS
 from costmodel.profiles.profile import RANGE_COLUMNS
+from costmodel.profiles.readers.events import Event
+from costmodel.profiles.readers.onnxruntime import is_node, node_name, operand_shapes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +37,7 @@ def real_shapes(prepared: Prepared, threads: int, provider: str) -> dict[str, Sh
     recording = Recording(prepared.runnable, threads, provider, graph_optimization_level=unoptimised)
     results = recording.session.run()
     program = prepared.analysis.program()
-    ends = dict(zip([output.name for output in prepared.outline.graph.output], results, strict=True))
+    ends = dict(zip([output.name for output in prepared.weightless.graph.output], results, strict=True))
     seen: dict[str, set[Shape]] = {}
     for name, array in (prepared.runnable.feeds | ends).items():
         if name in program.values and hasattr(array, "shape"):
@@ -45,7 +46,7 @@ def real_shapes(prepared: Prepared, threads: int, provider: str) -> dict[str, Sh
     for event in filter(is_node, recording.events()):
         if step := steps.get((node_name(event), event.args.get("op_name", ""))):
             # A step that has a body lists what the body reads among its operands.
-            operands = () if step.op in HOLDERS else [value for value in step.inputs if value]
+            operands = () if step.op in SUBGRAPH_OPS else [value for value in step.inputs if value]
             named = [value for value in step.outputs if value.name in program.values]
             for name, shape in (*_paired(operands, event, "input"), *_paired(named, event, "output")):
                 seen.setdefault(name, set()).add(shape)

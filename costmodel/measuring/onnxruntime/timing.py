@@ -3,8 +3,13 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
+
+import onnx
+from onnx import GraphProto, NodeProto
 
 from costmodel.common.errors import CostModelError, OptionError
 from costmodel.common.extras import require
@@ -12,12 +17,12 @@ from costmodel.common.limits import MAX_MEASURED_THREADS
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike
 from costmodel.ir.tensor import Shape
-from costmodel.measuring.host_memory import executed_nodes, release_free_memory, resident_bytes
-from costmodel.measuring.onnxruntime.kernel_profile import KernelRecording
+from costmodel.measuring.onnxruntime.kernel_origins import trace_origins
 from costmodel.measuring.onnxruntime.tensor_facts import real_shapes, value_ranges
 from costmodel.measuring.runnable_model import Prepared, prepare
-from costmodel.measuring.session import Session, provider_name
-from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table
+from costmodel.measuring.session import Recording, Session, provider_name
+from costmodel.measuring.this_machine import executed_nodes, release_free_memory, resident_bytes
+from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table, typical_run
 from costmodel.profiles.profile import MeasurementWarning, Profile
 
 #: Without `runs`: at least the fewest, then until the time is up or the most is reached.
@@ -29,6 +34,8 @@ _USUAL_EVENTS = 30_000
 _NOISY = 1.25
 #: Shorter runs vary that much on a quiet machine too.
 _STEADY_S = 1e-3
+_WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations")
+_SHAPES_DIFFER = "The model draws random numbers that change its sizes, so each run has other shapes."
 
 
 def measure_onnxruntime(
@@ -127,3 +134,53 @@ def _notes(prepared: Prepared, times_s: list[float]) -> Iterator[str]:
         yield f"{prepared.made_up_weights} absent weight(s) were filled with random values."
     if min(times_s) > _STEADY_S and (slower := median(times_s) / min(times_s)) > _NOISY:
         yield f"The machine was noisy: the median run took {slower:.1f} times as long as the fastest."
+
+
+class KernelRecording:
+    """A Recording whose kernels know the nodes that they stand for."""
+
+    def __init__(self, prepared: Prepared, threads: int = 1, provider: str = "cpu") -> None:
+        self._source = prepared.weightless.graph
+        with TemporaryDirectory(prefix="costmodel-") as folder:
+            saved = Path(folder, "optimised.onnx")
+            # With the weights in a file of their own, the graph stays small and quick to read.
+            config = {"session.optimized_model_external_initializers_file_name": "weights"}
+            self._recording = Recording(
+                prepared.runnable, threads, provider, config=config, optimized_model_filepath=str(saved)
+            )
+            self.optimised: GraphProto = onnx.load(saved, load_external_data=False).graph
+        self.session = self._recording.session
+
+    def finish(self, warmup: int = 0) -> Run:
+        """The fastest run's time and order, with each kernel's own fastest time."""
+        runs = self._recording.finish(warmup)
+        kernels = typical_run([run.kernels for run in runs], min)
+        traced = trace_origins(self._source, self.optimised)
+        origins = {id(node): origin for node, origin in traced}
+        described = [
+            replace(_described(kernel, node), **origins[id(node)]._asdict()) if node else kernel
+            for kernel, node in zip(kernels, _nodes_of(kernels, [node for node, _ in traced]), strict=True)
+        ]
+        differ = len({tuple(kernel.output_shapes for kernel in run.kernels) for run in runs}) > 1
+        notes = runs[0].notes + (_SHAPES_DIFFER,) * differ
+        return Run(min(run.time_s or 0.0 for run in runs), described, notes)
+
+
+def _nodes_of(kernels: list[TimedKernel], nodes: list[NodeProto]) -> list[NodeProto | None]:
+    """Each kernel's node. The profiler makes names up for unnamed nodes, so those go by op and order."""
+    named = {(node.name, node.op_type): node for node in nodes}
+    unnamed: dict[str, list[NodeProto]] = {}
+    for node in reversed(nodes):
+        if not node.name:
+            unnamed.setdefault(node.op_type, []).append(node)
+    return [
+        named.get((kernel.name, kernel.op)) or (unnamed[kernel.op].pop() if unnamed.get(kernel.op) else None)
+        for kernel in kernels
+    ]
+
+
+def _described(kernel: TimedKernel, node: NodeProto) -> TimedKernel:
+    window: dict[str, Any] = {
+        held.name: tuple(held.ints) for held in node.attribute if held.name in _WINDOW_ATTRIBUTES
+    }
+    return replace(kernel, outputs=tuple(filter(None, node.output)), **window)

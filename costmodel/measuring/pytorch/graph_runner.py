@@ -1,6 +1,6 @@
 """Running a bound graph in eager PyTorch, with the calls that a module would have made."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -10,8 +10,7 @@ from costmodel.common.errors import GraphError
 from costmodel.ir.program import Program, Step, Value
 from costmodel.ir.tensor import Array
 from costmodel.measuring.pytorch.bench import FAILURES, Bench, first_line
-from costmodel.measuring.pytorch.calls import TRANSLATIONS, Call, torch_dtype
-from costmodel.measuring.pytorch.calls.idioms import joined
+from costmodel.measuring.pytorch.operator_calls import TRANSLATIONS, Call, torch_dtype
 from costmodel.runtimes.kernel import Region
 from costmodel.runtimes.pytorch.idioms import find_calls, is_decomposed_sdpa
 
@@ -109,7 +108,7 @@ def _instructions(torch: Any, region: Region) -> Iterator[Instruction]:
     """The calls are those that the pytorch runtime prices."""
     position = {step: at for at, step in enumerate(region.steps)}
     for idiom in find_calls(region, is_decomposed_sdpa):
-        if len(idiom.steps) > 1 and (whole := joined(torch, idiom.op, idiom.steps)):
+        if len(idiom.steps) > 1 and (whole := _one_call(torch, idiom.op, idiom.steps)):
             last = max(idiom.steps, key=position.__getitem__)
             yield Instruction(idiom.steps, whole[0], tuple(whole[1]), last.outputs)
         else:
@@ -123,3 +122,76 @@ def _translated(torch: Any, step: Step) -> Instruction:
         return Instruction((step,), TRANSLATIONS[step.op](torch, step.node), step.inputs, step.outputs)
     except ValueError as error:
         raise _cannot_run(step, str(error)) from error
+
+
+# The one PyTorch call behind several operators that an exporter wrote for it.
+
+
+#: The call and its operands.
+OneCall = tuple[Call, Sequence[Value]]
+_ACTIVATIONS = {"Gelu": "gelu", "Silu": "silu", "Mish": "mish", "HardSwish": "hardswish", "Rsqrt": "rsqrt"}
+
+
+def _one_call(torch: Any, idiom: str, steps: Sequence[Step]) -> OneCall | None:
+    """`idiom` and `steps` are as the pytorch runtime finds them. None: run the steps one by one."""
+    inner = {value for step in steps for value in step.outputs}
+    outer = list(dict.fromkeys(v for step in steps for v in step.inputs if v and v not in inner))
+    signals = [value for value in outer if not value.tensor.constant]
+    if idiom in _ACTIVATIONS and len(signals) == 1:
+        name = _ACTIVATIONS[idiom]
+        return getattr(torch.nn.functional, name, None) or getattr(torch, name), signals
+    operands = [value for value in outer if value.tensor.shape or not value.tensor.constant]
+    return _ONE_CALL[idiom](torch, steps, operands) if idiom in _ONE_CALL and signals else None
+
+
+def _linear(torch: Any, steps: Sequence[Step], operands: Sequence[Value]) -> OneCall | None:
+    return lambda x, weight, bias: torch.nn.functional.linear(x, weight.T, bias), operands
+
+
+def _addcmul(torch: Any, steps: Sequence[Step], operands: Sequence[Value]) -> OneCall | None:
+    return (lambda x, y, base: torch.addcmul(base, x, y), operands) if len(operands) == 3 else None
+
+
+def _layer_norm(torch: Any, steps: Sequence[Step], operands: Sequence[Value]) -> OneCall | None:
+    signal = next(value for value in operands if not value.tensor.constant)
+    mean = next(step for step in steps if step.op == "ReduceMean")
+    row = signal.tensor.shape[-1:]
+    if mean.outputs[0].tensor.shape != (*signal.tensor.shape[:-1], 1):
+        return None
+    affine = [value for value in operands if value.tensor.constant and value.tensor.size > 1]
+    if any(value.tensor.shape != row for value in affine):
+        return None
+    return lambda x, *rest: torch.nn.functional.layer_norm(x, row, *rest), [signal, *affine]
+
+
+def _group_norm(torch: Any, steps: Sequence[Step], operands: Sequence[Value]) -> OneCall | None:
+    signal = next(value for value in operands if not value.tensor.constant)
+    groups, affine = steps[0].node.input(0).shape[1], operands[-2:]
+
+    def call(x: Any, scale: Any, bias: Any) -> Any:
+        return torch.nn.functional.group_norm(x, groups, scale.flatten(), bias.flatten())
+
+    return call, [signal, *affine]
+
+
+def _attention(torch: Any, steps: Sequence[Step], operands: Sequence[Value]) -> OneCall | None:
+    scores, values = steps[0], steps[-1].inputs[1]
+    scalings = [value.producer for value in scores.inputs if value and value.producer in steps]
+    factors = [value for step in scalings if step and (value := step.inputs[0])]
+    if values is None or len(factors) != 2:
+        return None
+    masks = [value for value in operands if value not in (*factors, values) and value.tensor.size > 1]
+
+    def call(query: Any, turned_keys: Any, *rest: Any) -> Any:
+        return torch.nn.functional.scaled_dot_product_attention(query, turned_keys.mT, *rest)
+
+    return call, [*factors, values, *masks[:1]]
+
+
+_ONE_CALL: dict[str, Callable[[Any, Sequence[Step], Sequence[Value]], OneCall | None]] = {
+    "Addcmul": _addcmul,
+    "Attention": _attention,
+    "GroupNormalization": _group_norm,
+    "LayerNormalization": _layer_norm,
+    "Linear": _linear,
+}

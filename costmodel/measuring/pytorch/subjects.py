@@ -13,11 +13,11 @@ from costmodel.frontends.pytorch.borrowing import Arguments, borrowed, map_tenso
 from costmodel.frontends.pytorch.reader import from_torch
 from costmodel.ir.program import Value
 from costmodel.ir.tensor import Array, Shape
-from costmodel.measuring.host_memory import check_room
 from costmodel.measuring.pytorch.bench import Bench, Task
 from costmodel.measuring.pytorch.graph_runner import EagerGraph
-from costmodel.measuring.random_values import Filler
 from costmodel.measuring.runnable_model import Analysis
+from costmodel.measuring.tensor_values import RandomValues
+from costmodel.measuring.this_machine import check_room
 from costmodel.runtimes.precision import in_one_type
 
 _ROOT = "(root)"
@@ -52,10 +52,12 @@ def graph_subject(source: Any, bench: Bench, seed: int, binding: Mapping[str, An
         check_room(analysis.ideal(dtype=bench.dtype))
     program = in_one_type(analysis.program(), bench.float_type)
     shapes = {name: value.tensor.shape for name, value in program.values.items()}
-    filler = Filler(to_onnx(graph, shapes).graph, shapes, seed)
+    random_values = RandomValues(to_onnx(graph, shapes).graph, shapes, seed)
 
     def supply(value: Value) -> Array:
-        return filler.draw(value.name, value.tensor.dtype, value.tensor.shape, not value.tensor.constant)
+        return random_values.draw(
+            value.name, value.tensor.dtype, value.tensor.shape, not value.tensor.constant
+        )
 
     eager = EagerGraph(program, bench, supply)
     parts = {

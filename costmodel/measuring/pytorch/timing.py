@@ -13,9 +13,9 @@ from costmodel.common.errors import GraphError, OptionError
 from costmodel.frontends.pytorch.borrowing import as_arguments
 from costmodel.measuring.pytorch.bench import FAILURES, Bench, first_line
 from costmodel.measuring.pytorch.subjects import Subject, graph_subject, module_subject
-from costmodel.profiles.chrome_trace import spans
 from costmodel.profiles.kernel_times import TimedKernel, kernel_table, typical_run
 from costmodel.profiles.profile import MeasurementWarning, Profile
+from costmodel.profiles.readers.events import spans
 from costmodel.profiles.readers.pytorch import runs_in
 
 #: The trace reader takes a span of this name for a run, and any other for a kernel's label.

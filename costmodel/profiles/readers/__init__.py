@@ -9,10 +9,10 @@ from pathlib import Path
 from costmodel.common.errors import FileError, LimitError, OptionError
 from costmodel.common.files import PathLike, read_text
 from costmodel.common.limits import MAX_PROFILE_BYTES
-from costmodel.profiles.chrome_trace import spans
-from costmodel.profiles.onnxruntime_events import is_node
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers import mace, onnxruntime, plain_csv, pytorch, rten, trtexec
+from costmodel.profiles.readers.events import spans
+from costmodel.profiles.readers.onnxruntime import is_node
 
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
 _FORMATS = (

@@ -6,10 +6,9 @@ from math import prod
 from pathlib import Path
 
 from costmodel.ir.tensor import Shape
-from costmodel.profiles.chrome_trace import MILLISECOND, duration
 from costmodel.profiles.kernel_times import TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.readers.runs import profile_name
+from costmodel.profiles.readers.events import MILLISECOND, duration, profile_name
 
 Row = dict[str, str]
 _HEADER = re.compile(r"\|\s*Op Type\s*\|.*Avg\(ms\)", re.IGNORECASE)

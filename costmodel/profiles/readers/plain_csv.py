@@ -9,7 +9,7 @@ from costmodel.common.errors import FileError, check_choice
 from costmodel.profiles.kernel_names import fused_names, op_in
 from costmodel.profiles.kernel_times import TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.readers.runs import profile_name
+from costmodel.profiles.readers.events import profile_name
 
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _SPELLINGS = {

@@ -7,10 +7,9 @@ from typing import Any
 from costmodel.common.errors import OptionError, suggest
 from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.ir.tensor import Shape
-from costmodel.profiles.chrome_trace import MICROSECOND, Event, nest
 from costmodel.profiles.kernel_times import Run, TimedKernel
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.readers.runs import profile_of_runs
+from costmodel.profiles.readers.events import MICROSECOND, Event, nest, profile_of_runs
 
 # Each category has had two names.
 _OPERATORS = ("cpu_op", "operator")

@@ -3,10 +3,9 @@
 import re
 from pathlib import Path
 
-from costmodel.profiles.chrome_trace import MILLISECOND
 from costmodel.profiles.kernel_times import Run, TimedKernel
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.readers.runs import profile_of_runs
+from costmodel.profiles.readers.events import MILLISECOND, profile_of_runs
 
 _TIME = r"(\d+(?:\.\d+)?)"
 _HEADER = re.compile(rf"\b(\d+) ops (?:finished|evaluated) in {_TIME} ?ms", re.IGNORECASE)

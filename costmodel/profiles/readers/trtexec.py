@@ -15,11 +15,10 @@ from costmodel.common.files import read_text
 from costmodel.common.limits import MAX_PROFILE_BYTES
 from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.ir.tensor import Shape
-from costmodel.profiles.chrome_trace import MILLISECOND, duration
 from costmodel.profiles.kernel_names import family, fused_names, op_in
 from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.readers.runs import profile_name, profile_of_runs
+from costmodel.profiles.readers.events import MILLISECOND, duration, profile_name, profile_of_runs
 
 _FACTS: dict[str, Any] = {"source": "trtexec", "runtime": "tensorrt"}
 _INSERTED = {"Reformatting CopyNode": "Reformat", "reshape_before_": "Shuffle", "reshape_after_": "Shuffle"}

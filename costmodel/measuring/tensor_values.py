@@ -1,18 +1,124 @@
-"""Harmless random values for absent weights and for inputs, chosen by what reads them.
+"""A value for every weight and input: its own where the files hold one, else a harmless random one.
 
 Timing depends on values in three ways: denormals are slow, a bad index stops the run, and a runtime
 shares equal weights. So signals keep their size from layer to layer, and every tensor gets its own draw.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from math import prod, sqrt
-from typing import NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from costmodel.ir.tensor import BITS, CODES, Array, Shape
-from costmodel.measuring.onnx_subgraphs import Wiring, int_attribute
+from costmodel.common.errors import FileError
+from costmodel.ir.stored_tensors import describe, numpy_dtype
+from costmodel.ir.tensor import BITS, CODES, Array, Shape, tensor
+from costmodel.measuring.onnx_editing import Wiring, int_attribute, stored_tensors
+
+_TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data", "string_data")
+#: onnxruntime maps a data file into memory, so each tensor starts on a page.
+_PAGE = 4096
+
+
+def stored_bytes(stored: TensorProto) -> int:
+    return tensor(*describe(stored)).bytes
+
+
+def supply_weights(
+    model: ModelProto,
+    model_path: Path | None,
+    random_values: RandomValues,
+    values: Mapping[str, Array],
+    spill: IO[bytes] | None,
+) -> int:
+    """Give every tensor of `model` its data, in place. Returns how many had to be made up.
+
+    With `spill`, large tensors go to that file one by one, so that they are never all in memory.
+    """
+    made_up = 0
+    for name, stored in stored_tensors(model):
+        dtype, shape = describe(stored)
+        if not stored_bytes(stored) or (_holds_data(stored) and name not in values):
+            continue
+        data = _external_data(name, stored, model_path) if model_path else None
+        if name in values:
+            data = numpy_helper.from_array(np.resize(values[name], shape).astype(numpy_dtype(dtype))).raw_data
+        elif data is None:
+            data = numpy_helper.from_array(random_values.draw(name, dtype, shape)).raw_data
+            made_up += 1
+        _clear_data(stored)
+        if spill and len(data) >= _PAGE:
+            _point_to(stored, spill, data)
+        else:
+            stored.raw_data = data
+    return made_up
+
+
+def without_weights(model: ModelProto) -> ModelProto:
+    """A light copy. `model` loses its data too."""
+    for _, stored in stored_tensors(model):
+        _clear_data(stored)
+    # Protobuf frees nothing until the whole message goes.
+    return ModelProto.FromString(model.SerializeToString())
+
+
+def _holds_data(stored: TensorProto) -> bool:
+    return stored.HasField("raw_data") or any(len(getattr(stored, name)) for name in _TYPED_FIELDS)
+
+
+def _clear_data(stored: Any) -> None:
+    for name in (*_TYPED_FIELDS, "raw_data", "external_data", "data_location"):
+        stored.ClearField(name)
+
+
+def _point_to(stored: TensorProto, spill: IO[bytes], data: bytes) -> None:
+    spill.write(bytes(-spill.tell() % _PAGE))
+    stored.data_location = TensorProto.EXTERNAL
+    for key, value in {
+        "location": Path(spill.name).name,
+        "offset": spill.tell(),
+        "length": len(data),
+    }.items():
+        stored.external_data.add(key=key, value=str(value))
+    spill.write(data)
+
+
+def _external_data(name: str, stored: TensorProto, model_path: Path) -> bytes | None:
+    """The tensor's bytes from the data file beside the model; None if that file is not there."""
+    entries = {entry.key: entry.value for entry in stored.external_data}
+    where, size = f"Weight {name!r} of {model_path}", stored_bytes(stored)
+    try:
+        path = (model_path.parent / entries.get("location", "")).resolve()
+        # A download cache links the model and its data into one other folder.
+        own_folders = (model_path.parent.resolve(), model_path.resolve().parent)
+        if not any(map(path.is_relative_to, own_folders)):
+            raise FileError(
+                f"{where} points to {entries['location']!r}, outside the model's folder. "
+                "Save the model with its data file beside it."
+            )
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            file.seek(int(entries.get("offset", 0)))
+            data = file.read(size)
+    except (OSError, ValueError, OverflowError) as error:
+        raise FileError(
+            f"{where} cannot be read from its data file ({error}). Export the model again."
+        ) from error
+    if len(data) < size:
+        raise FileError(
+            f"{where} lies past the end of {path.name}, which is cut short. "
+            "Copy that file again, or remove it to measure with made-up weights."
+        )
+    return data
+
+
+# Random values, chosen by what reads them.
+
 
 #: Stands for the length of a dot product where the operand at hand does not tell it.
 _USUAL_DEPTH = 512
@@ -95,7 +201,7 @@ _OFFSET = Span(-0.1, 0.1)
 _SIGNAL = Span(-1.0, 1.0)
 
 
-class Filler:
+class RandomValues:
     """Draws values for the tensors of one graph. `shapes` holds whichever shapes are known."""
 
     def __init__(self, graph: GraphProto, shapes: Mapping[str, Shape], seed: int) -> None:

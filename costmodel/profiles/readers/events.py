@@ -1,9 +1,15 @@
-"""The events of a Chrome trace, which onnxruntime's and PyTorch's profilers both write."""
+"""What the readers share: times, the events of a Chrome trace, and one Profile from several runs."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import isfinite
+from pathlib import Path
+from statistics import median
 from typing import Any
+
+from costmodel.common.errors import OptionError
+from costmodel.profiles.kernel_times import Run, kernel_table, typical_run
+from costmodel.profiles.profile import Profile
 
 MICROSECOND = 1e-6
 MILLISECOND = 1e-3
@@ -68,3 +74,30 @@ def nest(events: Iterable[Event]) -> None:
             event.parent = stack[-1]
             stack[-1].children.append(event)
         stack.append(event)
+
+
+def profile_name(file: Path) -> str:
+    return Path(file.name.removesuffix(".gz")).stem.removesuffix(".profile").removesuffix(".pt.trace")
+
+
+def profile_of_runs(
+    file: Path, runs: list[Run], warmup: int | None, notes: tuple[str, ...] = (), **facts: Any
+) -> Profile:
+    """Medians over the runs after the warm-up, which is the first run of several unless told otherwise."""
+    dropped = min(1, len(runs) - 1) if warmup is None else warmup
+    kept = runs[dropped:]
+    if not kept:
+        raise OptionError(f"warmup={warmup} leaves none of the {len(runs)} runs in {file}. Lower it.")
+    if len(runs) > 1:
+        notes += (f"Times are medians over {len(kept)} of {len(runs)} runs; {dropped} left out as warm-up.",)
+    if len({len(run.kernels) for run in kept}) > 1:
+        notes += ("The runs differ in their kernels; the table lists those of a typical one.",)
+    times = tuple(run.time_s for run in kept if run.time_s is not None)
+    return Profile(
+        name=profile_name(file),
+        kernels=kernel_table(typical_run([run.kernels for run in kept], median)),
+        latency_s=median(times) if times else None,
+        run_times_s=times,
+        notes=notes,
+        **facts,
+    )
