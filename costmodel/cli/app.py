@@ -2,7 +2,7 @@
 
 import typer
 
-from costmodel.cli import calibrate, compare, devices, estimate, llm, measure, report, serving, sweep
+from costmodel.cli import compare, devices, estimate, measure, serving, sweep
 from costmodel.cli.guard import GuardedCommand
 
 app = typer.Typer(
@@ -12,18 +12,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("estimate")(estimate.command)
-app.command("devices")(devices.command)
-app.command("calibrate")(calibrate.command)
-app.command("fit")(calibrate.fit_command)
-app.command("fit-catalog")(calibrate.catalog_command)
+app.command("estimate")(estimate.estimate_command)
+app.command("devices")(devices.devices_command)
+app.command("calibrate")(devices.calibrate_command)
+app.command("fit")(devices.fit_command)
+app.command("fit-catalog")(devices.fit_catalog_command)
 app.command("measure")(measure.command)
 app.command("profile")(measure.read_command)
 app.command("compare")(compare.command)
 app.command("sweep")(sweep.command)
-app.command("llm")(llm.command)
+app.command("llm")(estimate.llm_command)
 app.add_typer(serving.app, name="serving")
-app.command("report")(report.command)
+app.command("report")(estimate.report_command)
 
 for registered in (*app.registered_commands, *serving.app.registered_commands):
     registered.cls = GuardedCommand

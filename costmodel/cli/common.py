@@ -1,4 +1,4 @@
-"""Arguments that several commands share, and how their text is parsed."""
+"""What several commands share: their arguments, how those are parsed, and printing and saving a result."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from costmodel.common.errors import CostModelError, FileError, OptionError
 if TYPE_CHECKING:
     from costmodel.estimator.result import Estimate
     from costmodel.profiles.profile import Profile
-    from costmodel.reports.kinds import Result
+    from costmodel.reports.overviews import Result
 
 Model = Annotated[str, typer.Argument(help="An ONNX file, or a zoo name such as resnet50.")]
 DeviceName = Annotated[str, typer.Option("--device", "-d", help="A catalog name, a spec file, or 'host'.")]
@@ -43,36 +43,16 @@ Depth = Annotated[int | None, typer.Option("--depth", help="Parts of a module's 
 Top = Annotated[int | None, typer.Option("--top", help="Print only a table's first rows.")]
 
 
-def then_written(result: Result, reports: list[str] | None) -> AbstractContextManager[None]:
-    """`then_saved`, for the files of --report."""
-    if not reports:
-        return nullcontext()
-    from costmodel.reports.export import write_report
-
-    return then_saved(dict.fromkeys(reports, partial(write_report, result)))
-
-
-@contextmanager
-def then_saved(writers: Mapping[str | None, Callable[[str], object]]) -> Iterator[None]:
-    """Call each writer with its path, where one is given, after the block has printed.
-
-    Neither a pipe such as `| head` that cuts the printing short, nor a file that fails, loses another file.
-    """
-    try:
-        yield
-    finally:
-        written, failures = [], []
-        for path, write in writers.items():
-            try:
-                if path is not None:
-                    written.append(write(path))
-            except CostModelError as error:
-                failures.append(str(error))
-        with suppress(OSError):
-            for file in written:
-                typer.echo(f"Wrote {file}", err=True)
-        if failures:
-            raise FileError(" ".join(failures))
+def binding_options(
+    batch: int | None, dims: list[str] | None, shapes: list[str] | None, values: list[str] | None
+) -> dict[str, Any]:
+    """The keyword arguments that --batch, --dim, --shape and --value stand for."""
+    return {
+        "batch": batch,
+        "dims": {name: whole_number("--dim", size) for name, size in assignments("--dim", dims).items()},
+        "shapes": {name: parse_shape(text) for name, text in assignments("--shape", shapes).items()},
+        "values": {name: _parse_value(text) for name, text in assignments("--value", values).items()},
+    }
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
@@ -106,16 +86,9 @@ def _parse_value(text: str) -> Any:
         raise OptionError(f"--value needs a number, true, false or a list of them, not {text!r}.") from None
 
 
-def binding_options(
-    batch: int | None, dims: list[str] | None, shapes: list[str] | None, values: list[str] | None
-) -> dict[str, Any]:
-    """The keyword arguments that --batch, --dim, --shape and --value stand for."""
-    return {
-        "batch": batch,
-        "dims": {name: whole_number("--dim", size) for name, size in assignments("--dim", dims).items()},
-        "shapes": {name: parse_shape(text) for name, text in assignments("--shape", shapes).items()},
-        "values": {name: _parse_value(text) for name, text in assignments("--value", values).items()},
-    }
+def items(texts: list[str] | None) -> list[str]:
+    """A list given with commas, by repeating its flag, or both."""
+    return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
 
 
 def with_tables(
@@ -141,10 +114,39 @@ def with_tables(
     from costmodel.reports.text.tables import header, table_text
 
     texts = [
-        table_text(result, name, _split(ops), sort or "time", depth, top) for name in _split(tables) or ()
+        table_text(result, name, items(ops) if ops else None, sort or "time", depth, top)
+        for name in items(tables)
     ]
     return "\n\n".join([str(result), header(result), *texts])
 
 
-def _split(given: list[str] | None) -> list[str] | None:
-    return [part for text in given for part in text.split(",") if part.strip()] if given else None
+def then_written(result: Result, reports: list[str] | None) -> AbstractContextManager[None]:
+    """`then_saved`, for the files of --report."""
+    if not reports:
+        return nullcontext()
+    from costmodel.reports.export import write_report
+
+    return then_saved(dict.fromkeys(reports, partial(write_report, result)))
+
+
+@contextmanager
+def then_saved(writers: Mapping[str | None, Callable[[str], object]]) -> Iterator[None]:
+    """Call each writer with its path, where one is given, after the block has printed.
+
+    Neither a pipe such as `| head` that cuts the printing short, nor a file that fails, loses another file.
+    """
+    try:
+        yield
+    finally:
+        written, failures = [], []
+        for path, write in writers.items():
+            try:
+                if path is not None:
+                    written.append(write(path))
+            except CostModelError as error:
+                failures.append(str(error))
+        with suppress(OSError):
+            for file in written:
+                typer.echo(f"Wrote {file}", err=True)
+        if failures:
+            raise FileError(" ".join(failures))

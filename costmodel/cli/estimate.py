@@ -1,10 +1,12 @@
-"""`costmodel estimate`."""
+"""The commands that print one result: `costmodel estimate`, `llm` and `report`."""
 
+import json
 from typing import Annotated
 
 import typer
 
 from costmodel.cli import common
+from costmodel.common.errors import OptionError
 
 _BINDINGS = ("dims=", "shapes=", "values=")
 _BINDINGS_AS_FLAGS = (
@@ -12,7 +14,7 @@ _BINDINGS_AS_FLAGS = (
 )
 
 
-def command(
+def estimate_command(
     model: common.Model,
     device: common.DeviceName,
     batch: common.Batch = None,
@@ -63,3 +65,64 @@ def command(
         print(common.with_tables(result, as_json, tables, ops, sort, depth, top))
         if not as_json and any(cause.fix.startswith(_BINDINGS) for cause in result.rows("caveats")):
             print(_BINDINGS_AS_FLAGS)
+
+
+def llm_command(
+    config: Annotated[str, typer.Argument(help="A Hugging Face config.json, or the folder that holds it.")],
+    device: common.DeviceName,
+    batch: Annotated[int, typer.Option(help="Sequences generated together.")] = 1,
+    prompt: Annotated[int, typer.Option(help="Tokens in each prompt.")] = 512,
+    generate: Annotated[int, typer.Option(help="Tokens in each answer.")] = 128,
+    weight_bits: Annotated[int | None, typer.Option(help="16, 8 or 4. Default: the config's.")] = None,
+    block_size: Annotated[int | None, typer.Option(help="Quantised weights that share a scale.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Of activations and the KV cache: float16, bfloat16 or float32.")
+    ] = None,
+    runtime: common.RuntimeName = None,
+    threads: common.Threads = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Predict a language model's time to first token, tokens a second, KV cache and largest batch."""
+    from costmodel.planning.generation import estimate_llm
+
+    result = estimate_llm(
+        config,
+        device,
+        batch=batch,
+        prompt=prompt,
+        generate=generate,
+        weight_bits=weight_bits,
+        block_size=block_size,
+        dtype=dtype,
+        runtime=runtime,
+        threads=threads,
+    )
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+def report_command(
+    file: Annotated[str, typer.Argument(help="A report that was saved as .json.")],
+    tables: common.Tables = None,
+    ops: common.Ops = None,
+    sort: common.Sort = None,
+    depth: common.Depth = None,
+    top: common.Top = None,
+    reports: common.Reports = None,
+) -> None:
+    """Print a saved report, or write it in another format."""
+    import pandas as pd
+
+    from costmodel.estimator.kernel_tables import KernelTables
+    from costmodel.reports.cells import grid
+    from costmodel.reports.saved import read_report
+    from costmodel.reports.text.tables import aligned
+
+    result = read_report(file)
+    if isinstance(result, KernelTables):
+        text = common.with_tables(result, False, tables, ops, sort, depth, top)
+    elif any(flag is not None for flag in (tables, ops, sort, depth, top)):
+        raise OptionError(f"{file} holds no estimate or profile, so the table flags do not apply. Drop them.")
+    else:
+        text = "\n".join(aligned(grid(result))) if isinstance(result, pd.DataFrame) else str(result)
+    with common.then_written(result, reports):
+        print(text)

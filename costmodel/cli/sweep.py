@@ -58,19 +58,19 @@ def command(
     from costmodel.planning.sweeping import sweep
 
     settings = {
-        "batch": [common.whole_number("--batch", text) for text in _items(batch)],
+        "batch": [common.whole_number("--batch", text) for text in common.items(batch)],
         "dtype": _precisions(dtype),
         "weight_dtype": _precisions(weight_dtype),
-        "runtime": _items(runtime),
-        "threads": [common.whole_number("--threads", text) for text in _items(threads)],
-        "layout": _items(layout),
+        "runtime": common.items(runtime),
+        "threads": [common.whole_number("--threads", text) for text in common.items(threads)],
+        "layout": common.items(layout),
         "dims": _named("--dim", dims, _sizes),
         "shapes": _named("--shape", shapes, _shapes),
         "values": common.binding_options(None, None, None, values)["values"],
         "include_transfers": include_transfers,
     }
     options: dict[str, Any] = {name: given for name, given in settings.items() if given}
-    specs = [part for text in devices for part in ([text] if os.path.isfile(text) else _items([text]))]
+    specs = [part for text in devices for part in ([text] if os.path.isfile(text) else common.items([text]))]
     hourly = parse_prices(prices)
     with _executor(jobs, scheduler) as executor, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Interrupted")
@@ -97,21 +97,17 @@ def parse_prices(texts: Many) -> dict[str, float] | None:
     return prices or None
 
 
-def _items(texts: Many) -> list[str]:
-    return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
-
-
 def _precisions(texts: Many) -> list[str | None]:
-    return [None if name.lower() in ("stored", "none") else name for name in _items(texts)]
+    return [None if name.lower() in ("stored", "none") else name for name in common.items(texts)]
 
 
 def _sizes(text: str) -> list[int]:
-    return [common.whole_number("--dim", size) for size in _items([text])]
+    return [common.whole_number("--dim", size) for size in common.items([text])]
 
 
 def _shapes(text: str) -> list[tuple[int, ...]]:
     """Without an x, the commas part one shape's sizes, as in `estimate`."""
-    return [common.parse_shape(shape) for shape in (_items([text]) if "x" in text.lower() else [text])]
+    return [common.parse_shape(shape) for shape in (common.items([text]) if "x" in text.lower() else [text])]
 
 
 def _named(flag: str, texts: Many, parse: Callable[[str], list[Any]]) -> dict[str, list[Any]]:

@@ -70,7 +70,7 @@ class LlmEstimate:
         return data | {"notes": list(self.notes)}
 
     def __str__(self) -> str:
-        return render("text.generation.generation_text", self)
+        return render("text.estimate.generation_text", self)
 
 
 def estimate_llm(

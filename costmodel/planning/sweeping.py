@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import product
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,7 +16,6 @@ import networkx as nx
 
 from costmodel.common.errors import CostModelError, OptionError
 from costmodel.common.names import UniqueNames
-from costmodel.common.progress import progress_bar
 from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware import catalog
@@ -23,7 +23,7 @@ from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.prices import hourly_prices
 from costmodel.hardware.spec import Device
-from costmodel.planning.executors import Share, run_here, run_on
+from costmodel.planning.executors import GraphPoints, run_here, run_on
 from costmodel.planning.option_grid import Grid, is_many, listed
 from costmodel.planning.points import Failure, Outcome, Point, Row, tabulate
 
@@ -57,10 +57,10 @@ def sweep(
     option_sets = grid.option_sets(repeats=len(checked_graphs) * len(specs))
 
     cases: list[tuple[str, str, dict[str, Any]]] = list(product(checked_graphs, specs, option_sets))
-    outcomes, shares = _shared_out(list(checked_graphs.values()), list(specs.values()), option_sets)
-    interrupted = _run(shares, executor, outcomes, progress)
+    outcomes, work = _points_by_graph(list(checked_graphs.values()), list(specs.values()), option_sets)
+    interrupted = _run(work, executor, outcomes, progress)
     if not interrupted:
-        _raise_if_hopeless(outcomes.values())
+        _raise_if_one_argument_fails_all(outcomes.values())
     rows = [Row(*case, outcomes[row]) for row, case in enumerate(cases) if row in outcomes]
     table = tabulate(rows, list(grid.swept), hourly)
     table.attrs["interrupted"] = interrupted
@@ -113,14 +113,14 @@ def _scalars(checked_graphs: Iterable[CheckedGraph | Failure]) -> set[str]:
     return {s.tensor for s in sources if s.shape is not None and all(size == 1 for size in s.shape)}
 
 
-def _shared_out(
+def _points_by_graph(
     checked_graphs: Sequence[CheckedGraph | Failure],
     specs: Sequence[Device | Cluster | Failure],
     option_sets: Sequence[Mapping[str, Any]],
-) -> tuple[dict[int, Outcome], list[Share]]:
+) -> tuple[dict[int, Outcome], list[GraphPoints]]:
     """The rows that have failed already, and the points left to run."""
     failed: dict[int, Outcome] = {}
-    shares: list[Share] = []
+    work: list[GraphPoints] = []
     for graph, checked in enumerate(checked_graphs):
         points = []
         for (choice, options), (device, spec) in product(enumerate(option_sets), enumerate(specs)):
@@ -132,17 +132,20 @@ def _shared_out(
             else:
                 points.append(Point(row, spec, options))
         if isinstance(checked, CheckedGraph):
-            shares.append((checked, points))
-    return failed, shares
+            work.append((checked, points))
+    return failed, work
 
 
 def _run(
-    shares: Sequence[Share], executor: Executor | None, outcomes: dict[int, Outcome], progress: bool | None
+    work: Sequence[GraphPoints],
+    executor: Executor | None,
+    outcomes: dict[int, Outcome],
+    progress: bool | None,
 ) -> bool:
     """Adds to `outcomes`, and says whether Ctrl-C stopped it."""
-    finished = run_here(shares) if executor is None else run_on(executor, shares)
+    finished = run_here(work) if executor is None else run_on(executor, work)
     try:
-        with closing(finished), progress_bar(sum(len(points) for _, points in shares), progress) as advance:
+        with closing(finished), _progress_bar(sum(len(points) for _, points in work), progress) as advance:
             for row, outcome in finished:
                 outcomes[row] = outcome
                 advance()
@@ -151,8 +154,25 @@ def _run(
     return False
 
 
-def _raise_if_hopeless(outcomes: Iterable[Outcome]) -> None:
+def _raise_if_one_argument_fails_all(outcomes: Iterable[Outcome]) -> None:
     """One wrong argument behind every row is a fault of the call, not of a point."""
     first, *others = outcomes
     if isinstance(first, Failure) and first.argument_error and all(other == first for other in others):
         raise first.argument_error(first.message)
+
+
+@contextmanager
+def _progress_bar(total: int, shown: bool | None) -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each point. None shows the bar on a terminal only."""
+    if not (sys.stderr.isatty() if shown is None else shown):
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = ("sweep", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+    # Jupyter's own form of the bar would need ipywidgets.
+    console = Console(stderr=True, force_jupyter=False)
+    with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda: bar.advance(task)

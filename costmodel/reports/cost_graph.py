@@ -13,7 +13,7 @@ from costmodel.common.errors import LimitError
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.result_rows import NodeRow, TensorRow
 from costmodel.ir.tensor import Shape
-from costmodel.reports.palette import CRITICAL, INACCURATE, MUTED, heat
+from costmodel.reports.drawing import CRITICAL, INACCURATE, MUTED, heat
 from costmodel.reports.text.estimate import title
 from costmodel.reports.units import printable, seconds
 

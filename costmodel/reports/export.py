@@ -20,9 +20,8 @@ from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import Grid, flat, grid
 from costmodel.reports.cost_graph import cost_graph_def, dot
 from costmodel.reports.html.page import page, page_libraries
-from costmodel.reports.kinds import KINDS, Result, kind_of
-from costmodel.reports.overviews import overview_of
-from costmodel.reports.saved import saved
+from costmodel.reports.overviews import KINDS, Fact, Result, kind_of, overview_of
+from costmodel.reports.saved import report_json
 from costmodel.reports.timeline import trace
 from costmodel.reports.units import printable
 
@@ -34,37 +33,71 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _OTHER_SPELLINGS = {".htm": ".html", ".gv": ".dot", ".markdown": ".md"}
 
 
+def write_report(result: Result, path: PathLike) -> Path:
+    """Write an Estimate, a Profile, a Comparison or a sweep's table. A failure leaves the old file whole."""
+    write, _ = _FORMATS[_suffix(path, kind_of(result))]
+    return write_text(path, write(result))
+
+
+def check_report(path: PathLike, kind: str | None) -> None:
+    """Raise now what writing a result of this kind, or of any, to `path` would raise after the work."""
+    suffix = _suffix(path, kind)
+    if suffix == ".html":
+        page_libraries()
+    check_output(path, {".json": OwnFormat.REPORT, ".pbtxt": OwnFormat.COST_GRAPH}.get(suffix))
+
+
+def _suffix(path: PathLike, kind: str | None) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f"A report is written to a path, not to {path!r:.60}.")
+    given = Path(path).suffix.lower()
+    name = Path(path).stem.lower() + _OTHER_SPELLINGS.get(given, given)
+    offered = [suffix for suffix, (_, kinds) in _FORMATS.items() if kind in (None, *kinds)]
+    found = next((suffix for suffix in _FORMATS if name.endswith(suffix)), None)
+    if found is None:
+        hint = suggest(given, offered)
+        others = "" if hint.startswith("Choose") else f" The formats are {', '.join(offered)}."
+        raise FileError(f"Cannot tell a report's format from the suffix of {path}. {hint}{others}")
+    if found not in offered:
+        raise FileError(f"Cannot write {path}: a {kind} has no {found} form. Use {', '.join(offered)}.")
+    return found
+
+
 def markdown(result: Result) -> str:
     view = overview_of(result)
-    blocks = [f"# {_text(view.title)}", view.conditions and f"Conditions: {_text(view.conditions)}"]
-    blocks.append(
-        "\n".join(
-            f"- **{_text(fact.label)}:** {_text(fact.value)}{fact.detail and f' ({_text(fact.detail)})'}"
-            for fact in view.facts
-        )
-    )
-    blocks += [f"> Note: {_text(note)}" for note in view.notes]
+    blocks = [f"# {_escaped(view.title)}", view.conditions and f"Conditions: {_escaped(view.conditions)}"]
+    blocks.append("\n".join(map(_markdown_fact, view.facts)))
+    blocks += [f"> Note: {_escaped(note)}" for note in view.notes]
     for title, table in (view.problems | view.tables).items():
         # A sweep's table is the result itself, not a digest of it.
-        blocks += _section(title, table, len(table) if table is result else _ROWS)
+        blocks += _markdown_section(title, table, len(table) if table is result else _ROWS)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _section(title: str, table: pd.DataFrame, rows: int) -> Iterator[str]:
+def _markdown_fact(fact: Fact) -> str:
+    detail = fact.detail and f" ({_escaped(fact.detail)})"
+    return f"- **{_escaped(fact.label)}:** {_escaped(fact.value)}{detail}"
+
+
+def _markdown_section(title: str, table: pd.DataFrame, rows: int) -> Iterator[str]:
     if not table.empty:
         yield f"## {title}"
-        yield _table(grid(table.head(rows)))
+        yield _markdown_table(grid(table.head(rows)))
     if len(table) > rows:
         yield f"The first {rows} of {len(table):,} rows."
 
 
-def _table(table: Grid) -> str:
+def _markdown_table(table: Grid) -> str:
     rule = ["--:" if numeric else "---" for numeric in table.numeric]
-    rows = [list(map(_text, table.headings)), rule, *(list(map(_text, row)) for row in table.rows)]
+    rows = [
+        list(map(_escaped, table.headings)),
+        rule,
+        *(list(map(_escaped, row)) for row in table.rows),
+    ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _text(text: str) -> str:
+def _escaped(text: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
 
 
@@ -99,39 +132,9 @@ def _inert(value: Any) -> Any:
 _FORMATS: dict[str, tuple[Callable[[Any], str], tuple[str, ...]]] = {
     ".html": (page, KINDS),
     ".trace.json": (trace, ("estimate", "profile")),
-    ".json": (saved, KINDS),
+    ".json": (report_json, KINDS),
     ".csv": (spreadsheet, KINDS),
     ".md": (markdown, KINDS),
     ".pbtxt": (cost_graph_def, ("estimate",)),
     ".dot": (dot, ("estimate",)),
 }
-
-
-def write_report(result: Result, path: PathLike) -> Path:
-    """Write an Estimate, a Profile, a Comparison or a sweep's table. A failure leaves the old file whole."""
-    write, _ = _FORMATS[report_suffix(path, kind_of(result))]
-    return write_text(path, write(result))
-
-
-def check_report(path: PathLike, kind: str | None) -> None:
-    """Raise now what writing a result of this kind, or of any, to `path` would raise after the work."""
-    suffix = report_suffix(path, kind)
-    if suffix == ".html":
-        page_libraries()
-    check_output(path, {".json": OwnFormat.REPORT, ".pbtxt": OwnFormat.COST_GRAPH}.get(suffix))
-
-
-def report_suffix(path: PathLike, kind: str | None) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise FileError(f"A report is written to a path, not to {path!r:.60}.")
-    given = Path(path).suffix.lower()
-    name = Path(path).stem.lower() + _OTHER_SPELLINGS.get(given, given)
-    offered = [suffix for suffix, (_, kinds) in _FORMATS.items() if kind in (None, *kinds)]
-    found = next((suffix for suffix in _FORMATS if name.endswith(suffix)), None)
-    if found is None:
-        hint = suggest(given, offered)
-        others = "" if hint.startswith("Choose") else f" The formats are {', '.join(offered)}."
-        raise FileError(f"Cannot tell a report's format from the suffix of {path}. {hint}{others}")
-    if found not in offered:
-        raise FileError(f"Cannot write {path}: a {kind} has no {found} form. Use {', '.join(offered)}.")
-    return found

@@ -6,8 +6,7 @@ import pandas as pd
 
 from costmodel.hardware.spec import Device
 from costmodel.reports.cells import grid
-from costmodel.reports.kinds import Result
-from costmodel.reports.overviews import Fact, device_overview, overview_of
+from costmodel.reports.overviews import Fact, Result, device_overview, overview_of
 from costmodel.reports.units import printable
 
 _ROWS = 8

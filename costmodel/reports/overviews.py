@@ -1,14 +1,15 @@
-"""What a report says about each kind of result, whatever its format.
+"""The results that have reports, and what a report says about each, whatever its format.
 
 The answer comes first, then what qualifies it, then tables. All text is plain: each format escapes it.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
+from costmodel.common.errors import OptionError
 from costmodel.estimator.kernel_tables import NO_MODULE
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.spec import Device
@@ -16,12 +17,16 @@ from costmodel.profiles.comparison import Comparison, Side
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.side_by_side import side_of
 from costmodel.reports.cells import cell
-from costmodel.reports.kinds import Result
 from costmodel.reports.text import estimate as estimate_text
 from costmodel.reports.text.profile import described
 from costmodel.reports.text.tables import TITLES, shared_table
 from costmodel.reports.units import count, percent, plural, seconds, signed, size
 
+#: A DataFrame is a sweep's table.
+Result: TypeAlias = Estimate | Profile | Comparison | pd.DataFrame
+_TYPES = {"estimate": Estimate, "profile": Profile, "comparison": Comparison, "sweep": pd.DataFrame}
+KINDS = tuple(_TYPES)
+_SWEEP_COLUMNS = ("graph", "device", "latency_s")
 NODES = "Nodes"
 _NODE_COLUMNS = ["op", "module", "time_s", "share", "bound", "macs", "bytes", "output_shapes", "inaccurate"]
 #: Lists of names, too long for a cell.
@@ -55,6 +60,28 @@ class Overview:
     tables: dict[str, pd.DataFrame]
 
 
+def kind_of(result: object) -> str:
+    if isinstance(result, pd.DataFrame) and (absent := [c for c in _SWEEP_COLUMNS if c not in result]):
+        raise OptionError(f"This table lacks {', '.join(absent)}. Pass a sweep's table, with those columns.")
+    for kind, result_type in _TYPES.items():
+        if isinstance(result, result_type):
+            return kind
+    raise OptionError(
+        f"A report is of an Estimate, a Profile, a Comparison or a sweep's table, not of {result!r:.60}."
+    )
+
+
+def overview_of(result: Result) -> Overview:
+    match result:
+        case Estimate():
+            return estimate_overview(result)
+        case Profile():
+            return profile_overview(result)
+        case Comparison():
+            return comparison_overview(result)
+    return sweep_overview(result)
+
+
 def estimate_overview(estimate: Estimate) -> Overview:
     nodes = nodes_with_shares(estimate)[_NODE_COLUMNS].sort_values("time_s", ascending=False, kind="stable")
     return Overview(
@@ -70,18 +97,6 @@ def estimate_overview(estimate: Estimate) -> Overview:
 def nodes_with_shares(estimate: Estimate) -> pd.DataFrame:
     times_s = estimate.nodes["time_s"]
     return estimate.nodes.assign(share=times_s / (times_s.sum() or 1.0))
-
-
-def profile_overview(profile: Profile) -> Overview:
-    where = f" on {profile.device_name}" if profile.device_name else ""
-    return Overview(
-        title=f"{profile.name}{where}, measured",
-        conditions=estimate_text.conditions(side_of(profile)),
-        facts=list(_profile_facts(profile)),
-        notes=profile.notes,
-        problems={},
-        tables=_shared_tables(profile) | ({} if profile.ranges is None else {"Ranges": profile.ranges}),
-    )
 
 
 def _estimate_facts(estimate: Estimate) -> Iterator[Fact]:
@@ -111,6 +126,18 @@ def _causes(estimate: Estimate) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["reason", "assumed", "fix", "share", "nodes", "first_node"])
 
 
+def profile_overview(profile: Profile) -> Overview:
+    where = f" on {profile.device_name}" if profile.device_name else ""
+    return Overview(
+        title=f"{profile.name}{where}, measured",
+        conditions=estimate_text.conditions(side_of(profile)),
+        facts=list(_profile_facts(profile)),
+        notes=profile.notes,
+        problems={},
+        tables=_shared_tables(profile) | ({} if profile.ranges is None else {"Ranges": profile.ranges}),
+    )
+
+
 def _profile_facts(profile: Profile) -> Iterator[Fact]:
     if profile.latency_s is None:
         yield Fact("Latency", "unknown", "the source has no end-to-end time")
@@ -138,10 +165,6 @@ def _shared_tables(result: Estimate | Profile) -> dict[str, pd.DataFrame]:
     return {TITLES[name]: table for name, table in tables.items()}
 
 
-def side_labels(comparison: Comparison) -> tuple[str, str]:
-    return ("Predicted", "Measured") if comparison.kind == "prediction" else ("This", "Baseline")
-
-
 def comparison_overview(comparison: Comparison) -> Overview:
     rows = comparison.table.drop(columns=_LEFT_OUT, errors="ignore").rename(columns={"level": "matched_by"})
     rows["matched_by"] = rows["matched_by"].replace("", "unmatched")
@@ -158,6 +181,10 @@ def comparison_overview(comparison: Comparison) -> Overview:
             "All rows": rows.sort_values("gap_s", key=lambda gaps: -gaps.abs(), kind="stable"),
         },
     )
+
+
+def side_labels(comparison: Comparison) -> tuple[str, str]:
+    return ("Predicted", "Measured") if comparison.kind == "prediction" else ("This", "Baseline")
 
 
 def _comparison_facts(comparison: Comparison) -> Iterator[Fact]:
@@ -208,6 +235,28 @@ def sweep_overview(table: pd.DataFrame) -> Overview:
     )
 
 
+def _named(names: Sequence[str], noun: str) -> str:
+    return names[0] if len(names) == 1 else plural(len(names), noun)
+
+
+def _sweep_facts(table: pd.DataFrame) -> Iterator[Fact]:
+    too_large, doubtful = does_not_fit(table), is_inaccurate(table)
+    for label, column, least, unit in _BESTS:
+        usable = table[~too_large & table[column].notna()] if column in table else table.head(0)
+        if not usable.empty:
+            best = usable.sort_values(column, ascending=least, kind="stable").head(1)
+            point, unsure = best.to_dict("records")[0], bool(is_inaccurate(best).any())
+            detail = point_name(point, varied(table)) + "; has inaccurate nodes" * unsure
+            yield Fact(label, cell(column, point[column]) + unit, detail, alarm=unsure)
+    for label, marked, detail in (
+        ("Too large", too_large, "for the device's memory"),
+        ("Inaccurate", doubtful, "with inaccurate nodes"),
+        ("Failed", table["latency_s"].isna(), "with an error"),
+    ):
+        if marked.any():
+            yield Fact(label, plural(int(marked.sum()), "point"), detail, alarm=True)
+
+
 def settings(table: pd.DataFrame) -> list[str]:
     """The swept columns, which stand before the latency."""
     before = table.columns[: list(table.columns).index("latency_s")]
@@ -238,28 +287,6 @@ def is_inaccurate(table: pd.DataFrame) -> "pd.Series[bool]":
     return table.reindex(columns=["inaccurate_share"])["inaccurate_share"].astype(float) > 0
 
 
-def _named(names: Sequence[str], noun: str) -> str:
-    return names[0] if len(names) == 1 else plural(len(names), noun)
-
-
-def _sweep_facts(table: pd.DataFrame) -> Iterator[Fact]:
-    too_large, doubtful = does_not_fit(table), is_inaccurate(table)
-    for label, column, least, unit in _BESTS:
-        usable = table[~too_large & table[column].notna()] if column in table else table.head(0)
-        if not usable.empty:
-            best = usable.sort_values(column, ascending=least, kind="stable").head(1)
-            point, unsure = best.to_dict("records")[0], bool(is_inaccurate(best).any())
-            detail = point_name(point, varied(table)) + "; has inaccurate nodes" * unsure
-            yield Fact(label, cell(column, point[column]) + unit, detail, alarm=unsure)
-    for label, marked, detail in (
-        ("Too large", too_large, "for the device's memory"),
-        ("Inaccurate", doubtful, "with inaccurate nodes"),
-        ("Failed", table["latency_s"].isna(), "with an error"),
-    ):
-        if marked.any():
-            yield Fact(label, plural(int(marked.sum()), "point"), detail, alarm=True)
-
-
 def device_overview(device: Device) -> Overview:
     conditions = [
         device.kind,
@@ -288,14 +315,3 @@ def device_overview(device: Device) -> Overview:
         problems={},
         tables={"Peaks": peaks},
     )
-
-
-def overview_of(result: Result) -> Overview:
-    match result:
-        case Estimate():
-            return estimate_overview(result)
-        case Profile():
-            return profile_overview(result)
-        case Comparison():
-            return comparison_overview(result)
-    return sweep_overview(result)

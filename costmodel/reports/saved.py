@@ -1,4 +1,4 @@
-"""The results that have reports, and the versioned JSON report: `to_dict()` with `format` and `report`."""
+"""The versioned JSON report, written and read: `to_dict()` with `format` and `report`."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -19,8 +19,7 @@ from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.kernel_times import TimedKernel
 from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import flat, grid
-from costmodel.reports.kinds import Result, kind_of
-from costmodel.reports.overviews import overview_of
+from costmodel.reports.overviews import Result, kind_of, overview_of
 
 #: Raise it when an older reader would misread a new file. Every earlier format must still load.
 FORMAT = 1
@@ -37,7 +36,7 @@ _MISUSE = (
 )
 
 
-def saved(result: Result) -> str:
+def report_json(result: Result) -> str:
     data = _sweep_dict(result) if isinstance(result, pd.DataFrame) else result.to_dict()
     envelope = {"format": FORMAT, "report": kind_of(result), "costmodel_version": __version__}
     return json.dumps(envelope | data, allow_nan=False, default=str) + "\n"
@@ -60,7 +59,7 @@ def read_report(path: PathLike) -> Result:
         if type(found) is not int or found < 1 or str(data["report"]) not in _READERS:
             raise ValueError(f"no version writes format {found!r:.40} of {data['report']!r:.40}")
         result = _READERS[data["report"]](data)
-        _try_out(result)
+        _check_that_it_shows(result)
     except _MISUSE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise FileError(f"{path} is a damaged report ({cause:.200}). Write it again.") from error
@@ -156,7 +155,7 @@ def _check(name: str, value: object, annotation: Any, config: ConfigDict = _STRI
         raise ValueError(f"{name}{place} is {first['input']!r:.40}: {first['msg'].lower()}") from None
 
 
-def _try_out(result: Result) -> None:
+def _check_that_it_shows(result: Result) -> None:
     """What would fail when the result is first shown fails here, with the file's name."""
     str(result)
     view = overview_of(result)

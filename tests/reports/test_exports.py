@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import costmodel
-from costmodel.reports.kinds import KINDS
+from costmodel.reports.overviews import KINDS
 from tests.reports.results import NAMES, awkward_graph, result_of
 
 EST = costmodel.estimate(awkward_graph(), "l4")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import costmodel
-from costmodel.reports.kinds import KINDS
+from costmodel.reports.overviews import KINDS
 from tests.reports.results import NAMES, result_of
 
 webdriver = pytest.importorskip("selenium.webdriver")

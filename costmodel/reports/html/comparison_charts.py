@@ -4,9 +4,21 @@ from collections.abc import Iterator
 
 from costmodel.profiles.comparison import Comparison
 from costmodel.reports.cells import cell, flat
-from costmodel.reports.html.chart import Chart, Colours, Json, axis, hover, layout, log_axis, plain, time_axis
+from costmodel.reports.drawing import (
+    INK,
+    MUTED,
+    SERIES,
+    Chart,
+    Colours,
+    Json,
+    axis,
+    hover,
+    layout,
+    log_axis,
+    plain,
+    time_axis,
+)
 from costmodel.reports.overviews import side_labels
-from costmodel.reports.palette import INK, MUTED, SERIES
 from costmodel.reports.units import seconds
 
 _MOST_POINTS = 3000

@@ -12,20 +12,19 @@ from costmodel.common.extras import require
 from costmodel.estimator.result import Estimate
 from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.profile import Profile
-from costmodel.reports import palette
+from costmodel.reports import drawing
 from costmodel.reports.cells import flat, grid
-from costmodel.reports.html.chart import Chart
+from costmodel.reports.drawing import Chart
 from costmodel.reports.html.comparison_charts import comparison_charts
 from costmodel.reports.html.graph import graph_data
 from costmodel.reports.html.run_charts import run_charts
 from costmodel.reports.html.sweep_charts import sweep_charts
-from costmodel.reports.kinds import Result
-from costmodel.reports.overviews import NODES, overview_of
+from costmodel.reports.overviews import NODES, Result, overview_of
 from costmodel.reports.text.tables import header
 from costmodel.reports.units import printable
 
 _ASSETS = files("costmodel.reports.html") / "assets"
-_SCRIPTS = ("elements.js", "details.js", "graph.js", "tables.js", "page.js")
+_SCRIPTS = ("graph.js", "page.js")
 
 
 def page_libraries() -> tuple[Any, Any]:
@@ -49,7 +48,7 @@ def page(result: Result) -> str:
         charts=charts,
         header=header(result) if isinstance(result, Estimate | Profile) else "",
         data=data,
-        palette=palette,
+        palette=drawing,
         version=__version__,
         style=_asset("page.css"),
         library=plotly.get_plotlyjs() if charts else "",

@@ -8,8 +8,10 @@ from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.spec import Device
 from costmodel.profiles.profile import Profile
-from costmodel.reports.html.chart import (
+from costmodel.reports.drawing import (
+    INK,
     OTHER,
+    SERIES,
     Chart,
     Colours,
     Json,
@@ -20,7 +22,6 @@ from costmodel.reports.html.chart import (
     plain,
     time_axis,
 )
-from costmodel.reports.palette import INK, SERIES
 from costmodel.reports.timeline import Span, live_bytes, spans
 from costmodel.reports.units import count, percent, plural, seconds, size
 

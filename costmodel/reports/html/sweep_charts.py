@@ -6,9 +6,8 @@ from math import ceil, floor, inf, log10
 import pandas as pd
 
 from costmodel.reports.cells import cell, heading, is_numeric
-from costmodel.reports.html.chart import Chart, Json, axis, hover, layout, log_axis, plain, time_axis
+from costmodel.reports.drawing import SERIES, Chart, Json, axis, hover, layout, log_axis, plain, time_axis
 from costmodel.reports.overviews import does_not_fit, is_inaccurate, point_name, settings, varied
-from costmodel.reports.palette import SERIES
 
 #: A column's title, and the suffix of its ticks.
 _FIGURES = {

@@ -1,16 +1,31 @@
-"""What the charts share. A chart is plain data for plotly.js."""
+"""What drawings share: the colours of the page and the DOT file, and a chart as plain data for plotly.js."""
 
 from collections.abc import Mapping
 from html import escape
 from typing import Any, NamedTuple
 
-from costmodel.reports.palette import INK, MUTED, SERIES
 from costmodel.reports.units import printable
+
+CRITICAL = "#1d4ed8"
+INACCURATE = "#9333ea"
+MUTED = "#94a3b8"
+INK = "#1e293b"
+#: Okabe and Ito's set, which stays distinct under the common kinds of colour blindness.
+SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7c6f00")
+
+_COLD, _HOT = (255, 250, 240), (249, 125, 50)
+_GRID = "#e8edf3"
 
 Json = dict[str, Any]
 
+#: The series of the operators that have no colour of their own.
 OTHER = "other"
-_GRID = "#e8edf3"
+
+
+def heat(share: float) -> str:
+    """From near white at 0 to orange at 1, light enough throughout for dark text."""
+    channels = (round(cold + (hot - cold) * share) for cold, hot in zip(_COLD, _HOT, strict=True))
+    return "#" + bytes(channels).hex()
 
 
 class Chart(NamedTuple):
