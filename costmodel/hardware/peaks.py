@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from costmodel.common.caveats import Caveat, Reason
@@ -64,6 +65,7 @@ class Peak(NamedTuple):
     caveat: Caveat | None = None
 
 
+@lru_cache
 def peak_name(dtype: str) -> str:
     """The `[peak_tflops]` key that prices a tensor dtype. Indices and masks share float32's units."""
     name = re.sub(r"^u|e\dm\d.*", "", dtype)

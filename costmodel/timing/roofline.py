@@ -13,6 +13,13 @@ from costmodel.timing.model import Conditions, Evidence, Timing
 OpEstimator = Callable[[OpCost, Device], tuple[float, float]]
 
 
+def bound_of(compute_s: float, memory_s: float, launch_s: float) -> str:
+    """Which of the three is longest."""
+    if memory_s >= compute_s and memory_s >= launch_s:
+        return "memory"
+    return "launch" if launch_s >= compute_s else "compute"
+
+
 def _combined(compute_s: float, memory_s: float, overlap: float, caveat: Caveat | None = None) -> Timing:
     time_s = max(compute_s, memory_s) + (1 - overlap) * min(compute_s, memory_s)
     bound = "none" if not time_s else "compute" if compute_s >= memory_s else "memory"

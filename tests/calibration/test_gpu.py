@@ -8,7 +8,7 @@ from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.timing_tables import read_timings
 from costmodel.cli import main
 from costmodel.hardware.gpu_fit import GpuFit
-from costmodel.timing.gpu.card import shipped_defaults, term_values
+from costmodel.timing.gpu.terms import shipped_defaults, term_values
 
 CARD = costmodel.device("a10g")
 

@@ -15,7 +15,7 @@ from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.gpu_fit import TERMS, GpuFit
 from costmodel.hardware.spec import Device
-from costmodel.timing.gpu.card import shipped_defaults, term_values
+from costmodel.timing.gpu.terms import shipped_defaults, term_values
 
 #: Another machine runs other library versions too, so even a term that all GPUs share may move this much.
 _SOFTWARE_SPREAD = 0.1

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from costmodel.calibration.gpu.predictor import Floats, Mask, Predictor
+from costmodel.calibration.gpu.derivatives import Floats
+from costmodel.calibration.gpu.predictor import Mask, Predictor
 from costmodel.calibration.gpu.public_data import ModelTiming, PublicData, read_public_data
 from costmodel.calibration.gpu.solver import Fitted, fit_levels
 from costmodel.common.errors import FileError
 from costmodel.common.files import PathLike, write_text
 from costmodel.estimator.engine import Estimator
 from costmodel.hardware.gpu_fit import Spreads
-from costmodel.timing.gpu.card import DEFAULTS_FILE
+from costmodel.timing.gpu.terms import DEFAULTS_FILE
 
 #: The share of left-out models that an interval is to hold.
 _COVERAGE = 0.88

@@ -8,32 +8,36 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from costmodel.calibration.gpu.derivatives import Floats, Tape
 from costmodel.calibration.gpu.observation import Observation
 from costmodel.calibration.gpu.timing_tables import CALL_TIMINGS
 from costmodel.hardware.gpu_fit import TERMS
 from costmodel.hardware.spec import Device
-from costmodel.timing.gpu.card import Card
+from costmodel.ir.work import Work
+from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Datasheet, Number, arithmetic_of, datasheet_of
 from costmodel.timing.gpu.host import HOST_TERMS, call_terms, issue_terms
-from costmodel.timing.gpu.launch import MICROSECOND, Launch
+from costmodel.timing.gpu.launch import Launch
 from costmodel.timing.gpu.plan import plan
 
-Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Indices = NDArray[np.intp]
 _PLACES = {name: place for place, name in enumerate(TERMS)}
 _HOST_PLACES = [_PLACES[name] for name in HOST_TERMS]
 _SLOWNESS = _PLACES["host_slowness"]
-_STEP = 1e-4
+#: For launches without products, which are the same on any.
+_ANY_CORES = Cores("float32", False)
 
 
-def split(record: Any, numbers: list[float]) -> Hashable:
+def _split(record: Any, numbers: list[float]) -> Hashable:
     """The form of a nest of tuples: all of it but its numbers, which are appended to `numbers`."""
     if isinstance(record, tuple):
-        return type(record), *[split(field, numbers) for field in record]
+        return type(record), *[_split(field, numbers) for field in record]
     if type(record) in (float, int):
         numbers.append(record)
         return float
@@ -49,43 +53,75 @@ def _join(form: Any, columns: Iterator[Floats]) -> Any:
     return tuple(joined) if kind is tuple else kind(*joined)
 
 
-class _TermColumns(dict[str, Floats]):
+class _Cards(Card):
+    """The card of each of many launches."""
+
+    is_scalar = False
+    least, most = staticmethod(np.minimum), staticmethod(np.maximum)  # type: ignore[assignment]
+
+
+class _TermColumns(dict[str, Number]):
     """Each term's value for each launch, gathered when a formula first asks for it."""
 
-    def __init__(self, values: Mapping[str, Floats], cards: NDArray[np.intp]) -> None:
-        self._values, self._cards = values, cards
+    def __init__(self, values: Floats, cards: Indices, tape: Tape | None = None) -> None:
+        self._values, self._cards, self._tape = values, cards, tape
 
-    def __missing__(self, name: str) -> Floats:
-        column = self[name] = self._values[name][self._cards]
-        return column
-
-
-class Stack:
-    def __init__(self, form: Hashable, numbers: Floats, cards: NDArray[np.intp]) -> None:
-        """`numbers` has a row a launch, and `cards` says on which card each runs."""
-        self._launch: Launch = _join(form, iter(np.ascontiguousarray(numbers.T)))
-        self._cards = cards
-
-    def times_s(self, values: Mapping[str, Floats]) -> Floats:
-        """`values` has each term's value by card."""
-        times_s: Floats = self._launch.time_s(_TermColumns(values, self._cards))
-        return times_s
-
-    def slopes_s(self, values: Mapping[str, Floats], step: float) -> Iterator[tuple[str, Floats]]:
-        """The times' derivatives by the logarithm of each term that they depend on."""
-        terms = _TermColumns(values, self._cards)
-        times_s = self._launch.time_s(terms)
-        for name, column in list(terms.items()):
-            yield name, (self._launch.time_s({**terms, name: column * (1 + step)}) - times_s) / step
+    def __missing__(self, name: str) -> Number:
+        column = self._values[:, _PLACES[name]][self._cards]
+        self[name] = self._tape.input(column) if self._tape else column
+        return self[name]
 
 
-class _Launches(NamedTuple):
-    """Those of one form, a row each."""
+class _Stack(NamedTuple):
+    """The launches of one form. Each array has a column a launch."""
 
     form: Hashable
-    numbers: Floats
-    observations: NDArray[np.intp]
+    cores: Cores
+    observations: Indices
+    cards: Indices
     repeats: Floats
+    #: The card's resident bytes, the numbers of its datasheet, and those of the launch.
+    numbers: Floats
+
+    def times_s(self, terms: _TermColumns) -> Number:
+        first_own = len(Datasheet._fields)
+        cards = _Cards(Datasheet(self.cores, *self.numbers[1:first_own]), terms, self.numbers[0])
+        launch: Launch = _join(self.form, iter(self.numbers[first_own:]))
+        return self.repeats * reduce(np.minimum, [duration[0] for duration in launch.durations(cards)])
+
+    def only(self, kept: Mask, renumbered: Indices) -> _Stack:
+        own = kept[self.observations]
+        columns = renumbered[self.observations[own]], self.cards[own], self.repeats[own]
+        return _Stack(self.form, self.cores, *columns, np.ascontiguousarray(self.numbers[:, own]))
+
+
+def _stacks(
+    observations: Sequence[Observation], devices: Mapping[str, Device], cards: Indices
+) -> list[_Stack]:
+    datasheet = cache(lambda name, arithmetic: datasheet_of(devices[name], arithmetic))
+    tables: dict[tuple[Hashable, Cores], list[list[float]]] = defaultdict(list)
+
+    @cache
+    def planned(work: Work, cores: Cores) -> list[tuple[list[list[float]], int, list[float]]]:
+        """For each launch the table of its form, its repeats and its numbers."""
+        found = []
+        for launch, repeats in plan(work, cores):
+            numbers: list[float] = []
+            table = tables[_split(launch, numbers), cores if launch.multiplies else _ANY_CORES]
+            found.append((table, repeats, numbers))
+        return found
+
+    for index, each in enumerate(observations):
+        for work, count in each.lowered.kernels:
+            cores, *facts = datasheet(each.device, arithmetic_of(work))
+            for table, repeats, numbers in planned(work, cores):
+                table.append([index, count * repeats, each.lowered.resident_bytes, *facts, *numbers])
+    stacks = []
+    for (form, cores), table in tables.items():
+        columns = np.ascontiguousarray(np.array(table, float).T)
+        indices = columns[0].astype(np.intp)
+        stacks.append(_Stack(form, cores, indices, cards[indices], columns[1], columns[2:]))
+    return stacks
 
 
 class Predictor:
@@ -96,7 +132,6 @@ class Predictor:
 
     def __init__(self, observations: Sequence[Observation], devices: Mapping[str, Device]) -> None:
         self.devices = list(devices.values())
-        cards = {name: Card(device) for name, device in devices.items()}
         places = {name: place for place, name in enumerate(devices)}
         self.cards = np.array([places[each.device] for each in observations], np.intp)
         self.measured_s = np.array([each.latency_s for each in observations])
@@ -105,32 +140,14 @@ class Predictor:
         series: dict[Hashable, int] = {}
         self.series = np.array([series.setdefault(each.series, len(series)) for each in observations])
         self._lead, self._issuing = np.array([_host_counts(each) for each in observations]).swapaxes(0, 1)
-
-        rows: dict[Hashable, list[list[float]]] = defaultdict(list)
-        for index, each in enumerate(observations):
-            for work, count in each.lowered.kernels:
-                for launch, repeats in plan(cards[each.device], work, each.lowered.resident_bytes):
-                    row: list[float] = [index, count * repeats]
-                    rows[split(launch, row)].append(row)
-        tables = {form: np.array(table, float) for form, table in rows.items()}
-        self._stack(
-            [_Launches(form, t[:, 2:], t[:, 0].astype(np.intp), t[:, 1]) for form, t in tables.items()]
-        )
-
-    def _stack(self, launches: list[_Launches]) -> None:
-        self._launches = [each for each in launches if len(each.repeats)]
-        self._stacks = [Stack(e.form, e.numbers, self.cards[e.observations]) for e in self._launches]
+        self._stacks = _stacks(observations, devices, self.cards)
 
     def only(self, kept: Mask) -> Predictor:
         """For some of the observations, without planning their kernels again."""
         other, renumbered = copy(self), np.cumsum(kept) - 1
         for name in ("cards", "measured_s", "delay_s", "is_model", "series", "_lead", "_issuing"):
             setattr(other, name, getattr(self, name)[kept])
-        launches = []
-        for form, numbers, observations, repeats in self._launches:
-            rows = kept[observations]
-            launches.append(_Launches(form, numbers[rows], renumbered[observations[rows]], repeats[rows]))
-        other._stack(launches)
+        other._stacks = [e.only(kept, renumbered) for e in self._stacks if kept[e.observations].any()]
         return other
 
     def latencies_s(self, values: Floats) -> Floats:
@@ -143,12 +160,18 @@ class Predictor:
 
     def slopes_s(self, values: Floats) -> Floats:
         """A row an observation: the derivatives of its latency by the logarithms of its card's terms."""
-        by_term, by_name = np.zeros((len(TERMS), len(self.cards))), _by_name(values)
-        for launches, stack in zip(self._launches, self._stacks, strict=True):
-            for name, slopes_s in stack.slopes_s(by_name, _STEP):
-                by_term[_PLACES[name]] += self._summed(launches, slopes_s)
+        by_term, gpu_s = np.zeros((len(TERMS), len(self.cards))), np.zeros(len(self.cards))
+        for stack in self._stacks:
+            tape = Tape()
+            terms = _TermColumns(values, stack.cards, tape)
+            times_s = stack.times_s(terms)
+            tape.differentiate(times_s)
+            np.add.at(gpu_s, stack.observations, times_s.value)
+            for name, column in terms.items():
+                if column.slope is not None:
+                    np.add.at(by_term[_PLACES[name]], stack.observations, column.slope * column.value)
         slopes, host_s = by_term.T, self._host_s(values)
-        host_bound = (self._issuing * host_s).sum(axis=1) > self._gpu_s(values)
+        host_bound = (self._issuing * host_s).sum(axis=1) > gpu_s
         slopes[host_bound] = 0.0
         slopes[:, _HOST_PLACES] = (self._lead + self._issuing * host_bound[:, None]) * host_s
         slopes[:, _SLOWNESS] = slopes[:, _HOST_PLACES].sum(axis=1)
@@ -158,17 +181,10 @@ class Predictor:
         return (values[:, _HOST_PLACES] * values[:, [_SLOWNESS]] * MICROSECOND)[self.cards]
 
     def _gpu_s(self, values: Floats) -> Floats:
-        gpu_s, by_name = np.zeros(len(self.cards)), _by_name(values)
-        for launches, stack in zip(self._launches, self._stacks, strict=True):
-            gpu_s += self._summed(launches, stack.times_s(by_name))
+        gpu_s = np.zeros(len(self.cards))
+        for stack in self._stacks:
+            np.add.at(gpu_s, stack.observations, stack.times_s(_TermColumns(values, stack.cards)))
         return gpu_s
-
-    def _summed(self, launches: _Launches, times_s: Floats) -> Floats:
-        return np.bincount(launches.observations, times_s * launches.repeats, len(self.cards)).astype(float)
-
-
-def _by_name(values: Floats) -> dict[str, Floats]:
-    return dict(zip(TERMS, np.ascontiguousarray(values.T), strict=True))
 
 
 def _host_counts(observation: Observation) -> tuple[list[float], list[float]]:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.calibration.gpu.predictor import Floats, Predictor
+from costmodel.calibration.gpu.derivatives import Floats
+from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.hardware.gpu_fit import TERMS, GpuDefaults, GpuFit
 from costmodel.hardware.spec import Device
-from costmodel.timing.gpu.card import architecture_of, era_of, term_values
+from costmodel.timing.gpu.terms import architecture_of, era_of, term_values
 
 #: An error in the logarithm of a latency counts as its square up to about here, and in proportion beyond.
 _ROBUST_SCALE = 0.05

@@ -1,5 +1,6 @@
 """Convolutions and pools: on the blocked layout, or unfolded into a matrix product."""
 
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -10,11 +11,11 @@ from costmodel.timing.cpu.machine import (
     activation_bytes,
     activation_misses,
     await_weights,
-    ceil_div,
     stream_weights,
     tiles,
 )
 from costmodel.timing.cpu.products import gemm_share, igemm, sgemm
+from costmodel.timing.rounding import ceil_div
 
 #: A register tile is up to this many blocks of filters, by a few outputs of a row.
 _FILTER_BLOCKS = 4
@@ -40,6 +41,7 @@ class _Axis(NamedTuple):
         return self.inner * self.kernel + self.edge_taps
 
 
+@lru_cache(maxsize=1024)
 def _axis(conv: Conv, axis: int) -> _Axis:
     kernel, stride, dilation = conv.kernel[axis], conv.strides[axis], conv.dilations[axis]
     outputs = conv.output[axis]
@@ -53,6 +55,7 @@ def _axis(conv: Conv, axis: int) -> _Axis:
     return _Axis(outputs - edge, edge, max(edge * kernel - lost, edge), kernel)
 
 
+@lru_cache(maxsize=1024)
 def _rows(conv: Conv) -> tuple[int, float]:
     """The output's rows over the batch, and the kernel rows that they meet inside the input."""
     outer = range(len(conv.output) - 1)
@@ -64,12 +67,21 @@ def _count_tiles(
 ) -> None:
     """`depth` times over, one input channel and tap is added to a run of `outputs` of every filter."""
     depth *= machine.lanes
+    loads, idle = _loads_and_idle_macs(filter_blocks, outputs, machine.lanes)
     usage.compute[f"{family}.mac"] += depth * filter_blocks * outputs
+    usage.compute[f"{family}.operand_load"] += depth * loads
+    usage.compute[f"{family}.idle_mac"] += depth * idle
+
+
+@lru_cache(maxsize=1024)
+def _loads_and_idle_macs(filter_blocks: int, outputs: int, lanes: int) -> tuple[int, int]:
+    """Of the register tiles that cover a run of `outputs` of every filter."""
+    loads = idle = 0
     for blocks, sets in tiles(filter_blocks, tuple(range(_FILTER_BLOCKS, 0, -1))):
-        for width, count in tiles(outputs, _TILE_OUTPUTS.get(machine.lanes, _NARROW_TILE_OUTPUTS)):
-            idle = max(_ACCUMULATORS_THAT_FILL_THE_PIPELINE - blocks * width, 0)
-            usage.compute[f"{family}.operand_load"] += depth * sets * count * (blocks + width)
-            usage.compute[f"{family}.idle_mac"] += depth * sets * count * idle
+        for width, count in tiles(outputs, _TILE_OUTPUTS.get(lanes, _NARROW_TILE_OUTPUTS)):
+            loads += sets * count * (blocks + width)
+            idle += sets * count * max(_ACCUMULATORS_THAT_FILL_THE_PIPELINE - blocks * width, 0)
+    return loads, idle
 
 
 def _direct(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:

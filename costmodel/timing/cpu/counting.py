@@ -60,7 +60,7 @@ def _counter(work: Work) -> Counter | None:
         return products.stated
     if work.kind is Kind.POOL and work.conv and not work.routine:
         return convolutions.pool
-    if not work.macs:
+    if not (work.gemms and work.macs):
         return None
     integer = work.dtype in INTEGER_TYPES
     if work.conv:
@@ -89,7 +89,7 @@ def _loop(usage: Usage, work: Work, machine: Machine, terms: Container[str]) -> 
         usage.compute["broadcast.row"] += elements / work.row
     if (setup_term := f"{routine}.setup") in terms:
         usage.overhead[setup_term] += 1
-    if Trait.SERIAL not in work.traits:
+    if machine.threads > 1 and Trait.SERIAL not in work.traits:
         task = _CHEAP_TASK_ELEMENTS if routine in _CHEAP_ROUTINES else _TASK_ELEMENTS
         usage.share = max(1 / machine.threads, 1 / max(max(elements, work.flops // 8) // task, 1))
     stream_weights(usage, work.weight_bytes, machine)

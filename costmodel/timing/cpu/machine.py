@@ -1,21 +1,23 @@
 """A CPU's caches and threads, and a kernel's account of what it uses of them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from math import pow
 from typing import NamedTuple, Self
 
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
+from costmodel.timing.rounding import ceil_div
 
 MIB = 2**20
 #: Other processes and imperfect replacement leave a model about this much of a shared cache.
 _USABLE_L3 = 0.6
 Amounts = defaultdict[str, float]
 Costs = Mapping[str, float]
-_new_amounts = partial(defaultdict[str, float], float)
+_new_amounts: Callable[[], Amounts] = partial(defaultdict, float)
 #: Arithmetic and streaming overlap almost wholly: their times combine as a norm of this order.
 _OVERLAP_ORDER = 4
 #: Where weights stream through L2 between kernels, this much of even a small activation has left it.
@@ -54,11 +56,8 @@ class Machine(NamedTuple):
 
 def _miss_share(size: float, capacity: float) -> float:
     """Physical pages map to cache sets at random, so misses start before the cache is full."""
-    return min(max(size / capacity - 0.5, 0.0), 1.0)
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
+    share = size / capacity - 0.5
+    return 0.0 if share < 0.0 else share if share < 1.0 else 1.0
 
 
 def tiles(size: int, widths: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -85,13 +84,22 @@ class Usage:
     serial: Amounts = field(default_factory=_new_amounts)
     overhead: Amounts = field(default_factory=_new_amounts)
 
-    def time_ns(self, costs: Costs) -> float:
-        return sum([amount * costs[term] for term, amount in self.exposed_amounts(costs)])
+    def times_ns(self, costs: Costs) -> tuple[float, float, float, float]:
+        """The busiest thread's time, and what it would be for compute, memory and overhead alone."""
+        compute, streaming = (
+            self.share * price(self.compute, costs),
+            self.share * price(self.streaming, costs),
+        )
+        stalls, serial = self.share * price(self.stalls, costs), price(self.serial, costs)
+        both, overhead = _overlapped(compute, streaming), price(self.overhead, costs)
+        if self.share < 1:
+            both += both * 1e-3 * costs["threads.slowdown_us"]
+        return both + stalls + serial + overhead, compute + serial, streaming + stalls, overhead
 
     def exposed_amounts(self, costs: Costs) -> list[tuple[str, float]]:
-        """The amounts that show in the kernel's time: the busiest thread's, less what overlap hides."""
+        """The same time as a sum of amounts times costs, for a fit: each less what overlap hides."""
         compute, streaming = price(self.compute, costs), price(self.streaming, costs)
-        both = (compute**_OVERLAP_ORDER + streaming**_OVERLAP_ORDER) ** (1 / _OVERLAP_ORDER)
+        both = _overlapped(compute, streaming)
         groups = (
             (self.compute, self.share * (compute / (both or 1)) ** (_OVERLAP_ORDER - 1)),
             (self.streaming, self.share * (streaming / (both or 1)) ** (_OVERLAP_ORDER - 1)),
@@ -105,8 +113,15 @@ class Usage:
         return exposed
 
 
+def _overlapped(compute_ns: float, streaming_ns: float) -> float:
+    return pow(compute_ns**_OVERLAP_ORDER + streaming_ns**_OVERLAP_ORDER, 1 / _OVERLAP_ORDER)
+
+
 def price(amounts: Amounts, costs: Costs) -> float:
-    return sum([amount * costs[term] for term, amount in amounts.items()])
+    total = 0.0
+    for term, amount in amounts.items():
+        total += amount * costs[term]
+    return total
 
 
 def activation_bytes(work: Work) -> int:
@@ -120,7 +135,8 @@ def activation_misses(machine: Machine, size: float) -> float:
 
 def stream_activations(usage: Usage, work: Work, machine: Machine) -> None:
     """Activations were written just before, so their own size decides where they are."""
-    size, written = activation_bytes(work), sum(work.writes)
+    written = sum(work.writes)
+    size = sum(work.reads) + written - work.weight_bytes
     threaded = usage.share < 1
     missed = activation_misses(machine, size if threaded else size * machine.threads)
     usage.streaming["memory.l2_byte"] += size

@@ -5,6 +5,7 @@ from math import prod
 
 from pydantic import BaseModel, ConfigDict
 
+from costmodel.common.caveats import Caveat
 from costmodel.common.errors import DeviceError, suggest
 from costmodel.hardware.catalog import SPECS_FOLDER
 from costmodel.hardware.cpu_fit import CpuFit
@@ -12,8 +13,9 @@ from costmodel.hardware.spec import Device
 from costmodel.hardware.spec_file import read_model
 from costmodel.ir.work import Trait, Work
 from costmodel.timing.cpu.counting import INTEGER_TYPES, usage_of
-from costmodel.timing.cpu.machine import Machine, Usage, price
+from costmodel.timing.cpu.machine import Machine, activation_bytes
 from costmodel.timing.model import Conditions, Evidence, Timing
+from costmodel.timing.roofline import bound_of
 
 DEFAULTS_PATH = SPECS_FOLDER / "defaults" / "cpu.toml"
 _USUAL_CLOCK_MHZ = 2500.0
@@ -73,6 +75,9 @@ class CpuModel:
         self._threads = conditions.threads or (self._fit.threads if self._fit else cores)
         self._machine = Machine.of(device, min(self._threads, cores), conditions.resident_bytes)
         self._costs = costs_ns(device)
+        self._weight_misses = self._machine.past_l3(conditions.resident_bytes)
+        self._dispatch_ns = _EAGER_DISPATCH_NS if conditions.host and conditions.host.interprets else 0.0
+        self._products: dict[str, tuple[float, Caveat | None]] = {}
 
     @property
     def run_overhead_s(self) -> float:
@@ -104,30 +109,29 @@ class CpuModel:
     def time(self, work: Work) -> Timing:
         if not self._conditions.names_cpu_kernels:
             work = _as_a_tuned_library_runs(work)
-        usage = usage_of(work, self._machine, self._costs)
-        peak = self._device.peak(work.dtype, matrix=True) if work.matrix_flops else None
-        if peak and work.dtype != "float32" and work.dtype not in INTEGER_TYPES:
-            slowdown = self._device.peak("float32", matrix=True).flops_per_s / peak.flops_per_s
-            for term in usage.compute:
+        machine, caveat = self._machine, None
+        usage = usage_of(work, machine, self._costs)
+        if (work.gemms or Trait.OPAQUE in work.traits) and work.matrix_flops:
+            slowdown, caveat = self._products.get(work.dtype) or self._add_products(work.dtype)
+            for term in usage.compute if slowdown != 1 else ():
                 usage.compute[term] *= slowdown
-        timing = self._timing(usage, work)
-        return timing._replace(caveats=(peak.caveat,)) if peak and peak.caveat else timing
+        time, compute, memory, overhead = usage.times_ns(self._costs)
+        time, overhead = time + self._dispatch_ns, overhead + self._dispatch_ns
+        if usage.streaming:
+            # A few cores are limited by their own outstanding misses, many by the memory channels.
+            activations = activation_bytes(work)
+            from_dram = work.weight_bytes * self._weight_misses + activations * machine.past_l3(activations)
+            channels = from_dram / self._device.memory_bandwidth_gb_s
+            time, memory = max(time, channels + overhead), max(memory, channels)
+        bound = bound_of(compute, memory, overhead)
+        return Timing(time * 1e-9, compute * 1e-9, memory * 1e-9, bound, 0.0, (caveat,) if caveat else ())
 
-    def _timing(self, usage: Usage, work: Work) -> Timing:
-        costs, machine = self._costs, self._machine
-        compute = usage.share * price(usage.compute, costs) + price(usage.serial, costs)
-        memory = usage.share * (price(usage.streaming, costs) + price(usage.stalls, costs))
-        host = self._conditions.host
-        dispatch = _EAGER_DISPATCH_NS if host and host.interprets else 0.0
-        overhead = price(usage.overhead, costs) + dispatch
-        # A few cores are limited by their own outstanding misses, many by the memory channels.
-        from_dram = work.weight_bytes * machine.past_l3(machine.resident_bytes)
-        from_dram += (work.bytes - work.weight_bytes) * machine.past_l3(work.bytes - work.weight_bytes)
-        channels = from_dram / self._device.memory_bandwidth_gb_s if usage.streaming else 0.0
-        memory = max(memory, channels)
-        time = max(usage.time_ns(costs) + dispatch, channels + overhead)
-        bound = max((compute, "compute"), (memory, "memory"), (overhead, "launch"))[1]
-        return Timing(time * 1e-9, compute * 1e-9, memory * 1e-9, bound)
+    def _add_products(self, dtype: str) -> tuple[float, Caveat | None]:
+        """Floats other than float32 have no terms of their own, so they follow the datasheet's peaks."""
+        peak, float32 = self._device.peak(dtype, matrix=True), self._device.peak("float32", matrix=True)
+        slowdown = 1.0 if dtype in INTEGER_TYPES else float32.flops_per_s / peak.flops_per_s
+        found = self._products[dtype] = slowdown, peak.caveat
+        return found
 
 
 def _as_a_tuned_library_runs(work: Work) -> Work:

@@ -6,10 +6,10 @@ from costmodel.timing.cpu.machine import (
     Machine,
     Usage,
     await_weights,
-    ceil_div,
     stream_weights,
     tiles,
 )
+from costmodel.timing.rounding import ceil_div
 
 #: The heights of the GEMM kernel's register tiles, by vector lanes. Each is two vectors wide.
 _TILE_ROWS = {16: (12, 6, 3, 1), 8: (6, 3, 1)}

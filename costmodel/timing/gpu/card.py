@@ -1,103 +1,144 @@
-"""A GPU's datasheet facts in the units that the formulas use, and the term values that apply to it."""
+"""A GPU as the formulas see it: its datasheet for one type of arithmetic, and the rates that follow."""
 
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from costmodel.common.caveats import Caveat
 from costmodel.common.errors import DeviceError
-from costmodel.hardware.catalog import SPECS_FOLDER
-from costmodel.hardware.gpu_fit import TERMS, GpuDefaults, GpuFit
 from costmodel.hardware.spec import Device
-from costmodel.hardware.spec_file import read_model
 from costmodel.ir.tensor import BITS
+from costmodel.ir.work import Trait, Work
 
-DEFAULTS_FILE = "defaults/gpu.toml"
+#: A float, or in a fit an array of them.
+Number = Any
+Terms = Mapping[str, Number]
+#: A type, and whether its products accumulate in float16.
+Arithmetic = tuple[str, bool]
 
-#: Vendors give one name to data-centre and graphics dies whose SMs differ.
-_ARCHITECTURES = {
-    (6, 0): "pascal",
-    (6, 1): "pascal-gtx",
-    (7, 0): "volta",
-    (7, 5): "turing",
-    (8, 0): "ampere",
-    (8, 6): "ampere-rtx",
-    (8, 7): "ampere-rtx",
-    (8, 9): "ada",
-    (9, 0): "hopper",
-    (10, 0): "blackwell",
-    (10, 3): "blackwell",
-    (12, 0): "blackwell-rtx",
-    (12, 1): "blackwell-rtx",
-}
+MICROSECOND = 1e-6
 _USUAL_CLOCK_MHZ = 1600.0
 _USUAL_L2_BYTES_AN_SM = 128 * 1024
 _USUAL_DRAM_BYTES_A_CYCLE = 8
+_USUAL_FLOPS_A_CYCLE = 256
 _ARITHMETIC_BITS = {"tf32": 32, "float8": 8, "float4": 4}
+#: Of the power limit. A module of a few watts has a board to match.
+_MOST_BOARD_SHARE = 0.5
 
 
-class Unit(NamedTuple):
-    """The arithmetic unit that runs matrix products of one type."""
+class Cores(NamedTuple):
+    """What runs a type's matrix products. Cards that agree in this have the same kernels."""
 
-    flops_per_s: float
-    tensor: bool
-    element_bytes: float
-    #: FLOPs a cycle of one SM's float16 tensor cores, over 1024; 1 for plain cores.
-    width: float
+    #: After any fall-back to a wider type.
     dtype: str
-    caveat: Caveat | None
+    tensor: bool
 
 
-class Card:
-    def __init__(self, device: Device) -> None:
-        if device.sms is None:
-            raise DeviceError(f"{device.name} has no 'sms', which the GPU model needs. Add it to the spec.")
-        self.device = device
-        self.sms = device.sms
-        self.cycle_s = 1e-6 / (device.clock_mhz or _USUAL_CLOCK_MHZ)
-        #: One cycle of one SM, when the work is spread over all of them.
-        self.shared_cycle_s = self.cycle_s / self.sms
-        self.l2_bytes = device.l2_mib * 2**20 if device.l2_mib else self.sms * _USUAL_L2_BYTES_AN_SM
-        self.byte_s = 1 / device.bandwidth_bytes_s
-        self.per_watt = 1 / device.power_w if device.power_w else 0.0
-        #: L2 slices sit at the memory controllers, so what an SM can be fed follows this ratio.
-        self.fabric = self.shared_cycle_s / self.byte_s / _USUAL_DRAM_BYTES_A_CYCLE
-        self.unit = cache(self._unit)
-        self.vector_flops_per_s = cache(lambda dtype: device.peak(dtype, matrix=False).flops_per_s)
-
-    def _unit(self, dtype: str) -> Unit:
-        rate, used, caveat = self.device.peak(dtype, matrix=True)
-        tensor = self.device.has_tensor_cores and used not in ("float32", "float64")
-        width = self.device.peak("float16", True).flops_per_s * self.shared_cycle_s / 1024 if tensor else 1.0
-        return Unit(rate, tensor, element_bytes(used), width, used, caveat)
+class Datasheet(NamedTuple):
+    cores: Cores
+    #: The peaks of matrix products, and of all other arithmetic.
+    flops_per_s: Number
+    vector_flops_per_s: Number
+    #: One SM's FLOPs a cycle: its float16 tensor cores' over 1024, or its plain cores' over 256.
+    width: Number
+    sms: Number
+    cycle_s: Number
+    l2_bytes: Number
+    #: One byte from or to DRAM.
+    byte_s: Number
+    #: One over the power limit; 0 without one.
+    per_watt: Number
+    #: 1 or 0: the card has inline ECC; it boosts past its clock.
+    ecc: Number
+    boosts: Number
 
 
 def element_bytes(dtype: str) -> float:
     return (_ARITHMETIC_BITS.get(dtype) or BITS.get(dtype, 32)) / 8
 
 
-def architecture_of(device: Device) -> str:
-    """The name under which the defaults for this card are kept."""
-    return _ARCHITECTURES.get(device.cuda_capability or (0, 0)) or device.architecture or ""
+def arithmetic_of(work: Work) -> Arithmetic:
+    return work.dtype, Trait.HALF_ACCUMULATE in work.traits
 
 
-def era_of(device: Device) -> str:
-    """A wider group, for an architecture without data: Ampere brought asynchronous loads and a large L1."""
-    if device.cuda_capability is None:
-        return "other-vendors"
-    return "ampere-and-later" if device.cuda_capability >= (8, 0) else "before-ampere"
+def datasheet_of(device: Device, arithmetic: Arithmetic) -> Datasheet:
+    if device.sms is None:
+        raise DeviceError(f"{device.name} has no 'sms', which the GPU model needs. Add it to the spec.")
+    dtype, half_accumulate = arithmetic
+    flops_per_s, used, _ = device.peak(dtype, matrix=True)
+    tensor = used not in ("float32", "float64") and device.has_tensor_cores
+    if half_accumulate and tensor:
+        # The int8 rate is never halved, so it tells what the float16 units can do.
+        flops_per_s = max(flops_per_s, device.peak("int8", matrix=True).flops_per_s / 2)
+    cycle_s = MICROSECOND / (device.clock_mhz or _USUAL_CLOCK_MHZ)
+    flops_a_cycle = device.peak("float16" if tensor else "float32", tensor).flops_per_s * cycle_s / device.sms
+    return Datasheet(
+        Cores(used, tensor),
+        flops_per_s,
+        device.peak(dtype, matrix=False).flops_per_s,
+        flops_a_cycle / (1024 if tensor else _USUAL_FLOPS_A_CYCLE),
+        float(device.sms),
+        cycle_s,
+        device.l2_mib * 2**20 if device.l2_mib else device.sms * _USUAL_L2_BYTES_AN_SM,
+        1 / device.bandwidth_bytes_s,
+        1 / device.power_w if device.power_w else 0.0,
+        float(bool(device.inline_ecc)),
+        float(bool(device.boosts_past_clock)),
+    )
 
 
-@cache
-def shipped_defaults() -> GpuDefaults:
-    return read_model(GpuDefaults, SPECS_FOLDER / DEFAULTS_FILE)
+class Card:
+    """All that depends on the datasheet and the terms alone, worked out once for every kernel.
 
+    The formulas use nothing but arithmetic, `least` and `most`, so a fit runs the same code on arrays.
+    """
 
-def term_values(device: Device, defaults: GpuDefaults) -> dict[str, float]:
-    """Every term: the card's own value, else its architecture's, its era's, or that of GPUs at large."""
-    return {
-        **{name: term.prior for name, term in TERMS.items()},
-        **defaults.generic,
-        **defaults.eras.get(era_of(device), {}),
-        **defaults.architectures.get(architecture_of(device), {}),
-        **(device.fitted.values if isinstance(device.fitted, GpuFit) else {}),
-    }
+    #: Numbers can be compared, so a formula may skip what cannot change its result.
+    is_scalar = True
+
+    @staticmethod
+    def least(first: Number, second: Number) -> Number:
+        return first if first < second else second
+
+    @staticmethod
+    def most(first: Number, second: Number) -> Number:
+        return first if first > second else second
+
+    def __init__(self, sheet: Datasheet, terms: Terms, resident_bytes: Number = 0.0) -> None:
+        """`resident_bytes` is all the weights on the card, which compete with each kernel's for L2."""
+        self.terms, self.resident_bytes = terms, resident_bytes
+        self.cores, self.sms, self.l2_bytes = sheet.cores, sheet.sms, sheet.l2_bytes
+        self.cycle_s, self.byte_s = sheet.cycle_s, sheet.byte_s
+        self.flops_per_s, self.vector_flops_per_s = sheet.flops_per_s, sheet.vector_flops_per_s
+        #: One cycle of one SM, when the work is spread over all of them.
+        self.shared_cycle_s = sheet.cycle_s / sheet.sms
+        self.launch_s = terms["launch_us"] * MICROSECOND
+        self.boost = 1 + terms["boost"] * sheet.boosts
+        self.ecc_slowdown = 1 + terms["ecc_cost"] * sheet.ecc
+        self.l2_byte_s = self.shared_cycle_s / terms["l2_bytes_per_cycle"]
+        #: The bytes of L2 in which activations last until they are read, and weights from run to run.
+        self.activation_room = sheet.l2_bytes * terms["l2_activation_share"]
+        self.weight_room = sheet.l2_bytes * terms["l2_weight_share"]
+        self._set_main_loop(sheet, terms)
+        self._set_power(sheet, terms)
+
+    def _set_main_loop(self, sheet: Datasheet, terms: Terms) -> None:
+        cores = "tensor" if sheet.cores.tensor else "float32"
+        self.efficiency, self.reuse = terms[f"{cores}_efficiency"], terms[f"{cores}_reuse"]
+        # L2 slices sit at the memory controllers, so what an SM can be fed follows its share of DRAM.
+        dram_share = self.shared_cycle_s / sheet.byte_s / _USUAL_DRAM_BYTES_A_CYCLE
+        links = self.fabric = dram_share ** terms["fabric_exponent"]
+        if sheet.cores.tensor:
+            links = links * self.most(sheet.width, 1.0) ** terms["feed_width_exponent"]
+        #: One SM's time to load a byte of operands, and to store a byte of a finished tile.
+        self.feed_byte_s = sheet.cycle_s / (terms[f"{cores}_feed_bytes_per_cycle"] * links)
+        self.store_byte_s = sheet.cycle_s / (terms[f"{cores}_store_bytes_per_cycle"] * links)
+
+    def _set_power(self, sheet: Datasheet, terms: Terms) -> None:
+        if sheet.cores.tensor:
+            watts = terms["tensor_watts"] * sheet.width ** terms["tensor_width_power"]
+            watts = watts * terms["bfloat16_power"] if sheet.cores.dtype == "bfloat16" else watts
+        else:
+            watts = terms["float32_watts"] * sheet.width
+        per_watt = sheet.per_watt / (1 - self.least(sheet.per_watt * terms["board_watts"], _MOST_BOARD_SHARE))
+        #: What the cores and the DRAM draw at their peaks, over the power that the board leaves them.
+        self.core_load = watts * per_watt * (1e-9 / self.shared_cycle_s)
+        self.dram_load = terms["dram_picojoules"] * per_watt * (1e-12 / sheet.byte_s)

@@ -4,10 +4,11 @@ from math import prod
 from typing import NamedTuple
 
 from costmodel.ir.work import Conv, Gemm
-from costmodel.timing.gpu.card import Card, Unit
-from costmodel.timing.gpu.gemm import TiledGemm, ceil_div, round_up, tiled_gemm
-from costmodel.timing.gpu.launch import MICROSECOND, Algorithm, Demand, Number, Terms, overflow
+from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
+from costmodel.timing.gpu.gemm import tiled_gemm
+from costmodel.timing.gpu.launch import Algorithm, Demand, overflow
 from costmodel.timing.gpu.streaming import Streaming
+from costmodel.timing.rounding import ceil_div, round_up
 
 #: Tensor-core kernels compute narrow groups side by side, as one block-diagonal product this wide.
 _MERGED_GROUP_WIDTH = 32
@@ -15,62 +16,77 @@ _MERGED_GROUP_WIDTH = 32
 _IMAGE_CHANNELS = 4
 
 
-class ImplicitGemm(NamedTuple):
-    gemm: TiledGemm
-    #: The library prepares indices or filters in a kernel of its own, unless the layout suits it.
-    prepared: bool
-
-    def demand(self, terms: Terms) -> Demand:
-        demand = self.gemm.demand(terms)
-        if not self.prepared:
-            return demand
-        return demand._replace(latency_s=demand.latency_s + terms["conv_latency_us"] * MICROSECOND)
-
-
 class Winograd(NamedTuple):
     """F(2x2, 3x3) in one kernel, after one that transforms the filters."""
 
-    math_s: Number
-    blocks_s: Number
-    filter_s: Number
+    blocks: Number
+    block_flops: Number
+    filter_bytes: Number
 
-    def demand(self, terms: Terms) -> Demand:
-        chip_s = self.math_s / terms["winograd_efficiency"] + self.blocks_s * terms["winograd_tile_cycles"]
-        latency_s = terms["conv_latency_us"] * MICROSECOND + self.filter_s / terms["dram_efficiency"]
-        return Demand(latency_s, chip_s, self.math_s)
+    def demand(self, card: Card) -> Demand:
+        terms, waves = card.terms, ceil_div(self.blocks, card.sms)
+        math_s = waves * self.block_flops * card.sms / card.flops_per_s
+        chip_s = math_s / terms["winograd_efficiency"] + waves * card.cycle_s * terms["winograd_tile_cycles"]
+        filter_s = self.filter_bytes * card.byte_s / terms["dram_efficiency"]
+        return terms["conv_latency_us"] * MICROSECOND + filter_s, chip_s, math_s, 0.0
 
 
 class LargeWinograd(NamedTuple):
     """F(4x4, 3x3): three transforms through memory, around 36 matrix products."""
 
-    math_s: Number
-    transformed_s: Number
+    flops: Number
+    transformed_bytes: Number
 
-    def demand(self, terms: Terms) -> Demand:
-        transforms_s = self.transformed_s * terms["large_winograd_passes"] / terms["dram_efficiency"]
-        latency_s = 3 * terms["conv_latency_us"] * MICROSECOND + transforms_s
-        return Demand(latency_s, self.math_s / terms["large_winograd_efficiency"], self.math_s)
+    def demand(self, card: Card) -> Demand:
+        terms, math_s = card.terms, self.flops / card.flops_per_s
+        pass_s = self.transformed_bytes * card.byte_s / terms["dram_efficiency"]
+        latency_s = 3 * MICROSECOND * terms["conv_latency_us"] + pass_s * terms["large_winograd_passes"]
+        return latency_s, math_s / terms["large_winograd_efficiency"], math_s, 0.0
 
 
-def _winograds(card: Card, unit: Unit, conv: Conv) -> tuple[Winograd, LargeWinograd]:
-    height, width = conv.output
-    filters = conv.in_channels * conv.out_channels
-    size = unit.element_bytes
+class LayoutChange(NamedTuple):
+    """Tensor cores want channels last, so cuDNN transposes an NCHW convolution's operands and result."""
 
-    # A block is 8 x 16 outputs of one image, or small images side by side, for 32 filters.
-    patches = ceil_div(conv.batch * round_up(height, 4) * round_up(width, 4), 128)
-    waves = ceil_div(patches * ceil_div(conv.out_channels, 32), card.sms)
-    block_flops = 2 * 16 * 32 * 32 * round_up(conv.in_channels, 8)
-    fused = Winograd(
-        waves * block_flops * card.sms / unit.flops_per_s,
-        waves * card.cycle_s,
-        25 * filters * size * card.byte_s,
-    )
+    passes: str
+    operand_bytes: Number
 
-    tiles = conv.batch * ceil_div(height, 4) * ceil_div(width, 4)
-    flops = 2 * 36 * round_up(tiles, 64) * round_up(conv.out_channels, 64) * (conv.in_channels + 16)
-    transformed = 36 * size * (tiles * (conv.in_channels + conv.out_channels) + filters / 2)
-    return fused, LargeWinograd(flops / unit.flops_per_s, transformed * card.byte_s)
+    def demand(self, card: Card) -> Demand:
+        # L2 is about four times as fast as DRAM.
+        missed = 0.25 + 0.75 * overflow(self.operand_bytes / card.activation_room)
+        return card.launch_s, 0.0, 0.0, self.operand_bytes * card.byte_s * card.terms[self.passes] * missed
+
+
+def is_depthwise(conv: Conv) -> bool:
+    return conv.groups > 1 and conv.groups == conv.in_channels
+
+
+def depthwise(conv: Conv, channels_last: bool) -> Streaming:
+    planes, prefix = conv.batch * conv.out_channels, "" if channels_last else "planar_"
+    taps = planes * prod(conv.input if conv.transposed else conv.output) * prod(conv.kernel)
+    outputs = planes * prod(conv.output)
+    return Streaming(((f"{prefix}depthwise_cycles", outputs), (f"{prefix}depthwise_tap_cycles", taps)))
+
+
+def dense_algorithms(
+    cores: Cores, conv: Conv, output_bytes: float, channels_last: bool
+) -> tuple[Algorithm, ...]:
+    efficiencies: tuple[str, ...] = ("tensor_conv_efficiency" if cores.tensor else "float32_conv_efficiency",)
+    if conv.groups > 1:
+        by_width = "merged_groups_efficiency" if _merges_groups(conv) else "grouped_efficiency"
+        efficiencies += (by_width if channels_last else "planar_grouped_efficiency",)
+    # The library prepares indices or filters in a kernel of its own, unless the layout suits it.
+    preparing = () if channels_last else ("conv_latency_us",)
+    direct = tiled_gemm(cores, _implicit_gemm(cores, conv), output_bytes, None, efficiencies, preparing)
+    plain_3x3 = conv.kernel == (3, 3) and conv.strides == conv.dilations == (1, 1) and conv.groups == 1
+    return (direct, *_winograds(cores, conv)) if plain_3x3 and not cores.tensor else (direct,)
+
+
+def layout_change(conv: Conv, operand_bytes: int) -> LayoutChange | None:
+    """None for a 1x1 convolution of aligned planes, which is a plain batched GEMM in either layout."""
+    pointwise = prod(conv.kernel) == prod(conv.strides) == conv.groups == 1
+    if pointwise and (prod(conv.input) % 8 == 0 or prod(conv.input) == 1):
+        return None
+    return LayoutChange("pointwise_layout_passes" if pointwise else "layout_passes", float(operand_bytes))
 
 
 def _merges_groups(conv: Conv) -> bool:
@@ -79,14 +95,14 @@ def _merges_groups(conv: Conv) -> bool:
     return conv.in_channels == conv.out_channels and _MERGED_GROUP_WIDTH % width == 0
 
 
-def _implicit_gemm(unit: Unit, conv: Conv) -> Gemm:
+def _implicit_gemm(cores: Cores, conv: Conv) -> Gemm:
     groups = conv.groups
     inputs, outputs = conv.in_channels // groups, conv.out_channels // groups
-    if unit.tensor:
+    if cores.tensor:
         merged = min(groups, _MERGED_GROUP_WIDTH // inputs) if _merges_groups(conv) else 1
         groups, inputs, outputs = ceil_div(groups, merged), inputs * merged, outputs * merged
         inputs = round_up(
-            inputs, _IMAGE_CHANNELS if inputs <= _IMAGE_CHANNELS else int(16 / unit.element_bytes)
+            inputs, _IMAGE_CHANNELS if inputs <= _IMAGE_CHANNELS else int(16 / element_bytes(cores.dtype))
         )
     taps = prod(conv.kernel)
     if conv.transposed:
@@ -95,57 +111,16 @@ def _implicit_gemm(unit: Unit, conv: Conv) -> Gemm:
     return Gemm(conv.batch * prod(conv.output), outputs, inputs * taps, groups)
 
 
-def is_depthwise(conv: Conv) -> bool:
-    return conv.groups > 1 and conv.groups == conv.in_channels
+def _winograds(cores: Cores, conv: Conv) -> tuple[Winograd, LargeWinograd]:
+    height, width = conv.output
+    filters, size = conv.in_channels * conv.out_channels, element_bytes(cores.dtype)
 
+    # A block is 8 x 16 outputs of one image, or small images side by side, for 32 filters.
+    patches = ceil_div(conv.batch * round_up(height, 4) * round_up(width, 4), 128)
+    block_flops = 2.0 * 16 * 32 * 32 * round_up(conv.in_channels, 8)
+    fused = Winograd(float(patches * ceil_div(conv.out_channels, 32)), block_flops, 25 * filters * size)
 
-def depthwise(card: Card, conv: Conv, channels_last: bool) -> Streaming:
-    outputs = conv.batch * conv.out_channels * prod(conv.output)
-    taps = (
-        conv.batch
-        * conv.out_channels
-        * prod(conv.input if conv.transposed else conv.output)
-        * prod(conv.kernel)
-    )
-    prefix = "" if channels_last else "planar_"
-    return Streaming(
-        (f"{prefix}depthwise_cycles", f"{prefix}depthwise_tap_cycles"),
-        (outputs * card.shared_cycle_s, taps * card.shared_cycle_s),
-    )
-
-
-def dense_algorithms(
-    card: Card, unit: Unit, conv: Conv, output_bytes: float, channels_last: bool
-) -> tuple[Algorithm, ...]:
-    efficiencies: tuple[str, ...] = ("tensor_conv_efficiency" if unit.tensor else "float32_conv_efficiency",)
-    if conv.groups > 1:
-        by_width = "merged_groups_efficiency" if _merges_groups(conv) else "grouped_efficiency"
-        efficiencies += (by_width if channels_last else "planar_grouped_efficiency",)
-    gemm = tiled_gemm(card, unit, _implicit_gemm(unit, conv), output_bytes, convolution=efficiencies)
-    direct = ImplicitGemm(gemm, prepared=not channels_last)
-    plain_3x3 = conv.kernel == (3, 3) and conv.strides == conv.dilations == (1, 1) and conv.groups == 1
-    return (direct, *_winograds(card, unit, conv)) if plain_3x3 and not unit.tensor else (direct,)
-
-
-class LayoutChange(NamedTuple):
-    """Tensor cores want channels last, so cuDNN transposes an NCHW convolution's operands and result."""
-
-    passes: str
-    operands_s: Number
-    fill: Number
-
-    def demand(self, terms: Terms) -> Demand:
-        # L2 is about four times as fast as DRAM.
-        missed = 0.25 + 0.75 * overflow(self.fill / terms["l2_activation_share"])
-        return Demand(
-            terms["launch_us"] * MICROSECOND, 0.0, 0.0, self.operands_s * terms[self.passes] * missed
-        )
-
-
-def layout_change(card: Card, conv: Conv, operand_bytes: int) -> LayoutChange | None:
-    """None for a 1x1 convolution of aligned planes, which is a plain batched GEMM in either layout."""
-    pointwise = prod(conv.kernel) == prod(conv.strides) == conv.groups == 1
-    if pointwise and (prod(conv.input) % 8 == 0 or prod(conv.input) == 1):
-        return None
-    passes = "pointwise_layout_passes" if pointwise else "layout_passes"
-    return LayoutChange(passes, operand_bytes * card.byte_s, operand_bytes / card.l2_bytes)
+    tiles = conv.batch * ceil_div(height, 4) * ceil_div(width, 4)
+    flops = 2.0 * 36 * round_up(tiles, 64) * round_up(conv.out_channels, 64) * (conv.in_channels + 16)
+    transformed_bytes = 36 * size * (tiles * (conv.in_channels + conv.out_channels) + filters / 2)
+    return fused, LargeWinograd(flops, transformed_bytes)

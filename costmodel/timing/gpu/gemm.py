@@ -1,11 +1,11 @@
 """Matrix products: tiles, waves of them over the SMs, and splitting along k."""
 
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 from costmodel.ir.work import Gemm
-from costmodel.timing.gpu.card import Card, Unit
-from costmodel.timing.gpu.launch import MICROSECOND, Demand, Number, Terms, least, overflow
+from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
+from costmodel.timing.gpu.launch import Demand, overflow
 
 #: The long side, the short side, and whether k may be split. The first is the libraries' usual one.
 _TENSOR_TILES = (
@@ -30,159 +30,150 @@ _PLAIN_TILES = (
     (32, 32, True),
     (64, 64, False),
 )
-#: Only a few vectors go to a matrix-vector kernel.
-_VECTOR_TILE, _MOST_VECTORS = (32, 2, True), 4
+_TILES = {
+    "tensor": _TENSOR_TILES,
+    "float8": _FLOAT8_TILES,
+    "plain": _PLAIN_TILES,
+    "few vectors": (*_PLAIN_TILES[:-1], (32, 2, True)),
+}
+#: Each tile's outputs, the operands that it loads at a step along k, and whether k may be split.
+_TILE_SIZES = {
+    name: [(float(long * short), float(long + short), splits) for long, short, splits in tiles]
+    for name, tiles in _TILES.items()
+}
+#: Only so many vectors go to a matrix-vector kernel.
+_MOST_VECTORS = 4
 _LEAST_SPLIT_K = 256
 _K_STEP = 32
 _ALIGNMENT_BYTES = 16
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple
-
-
-class Tiling(NamedTuple):
-    """One choice of tile, as the busiest SM sees it. Times are at the peak, or at one byte a cycle."""
-
-    math_s: Number
-    feed_s: Number
-    store_s: Number
-    #: One cycle for each tile, and for each step along k that nothing hides.
-    start_s: Number
-    step_s: Number
-    #: The time that SMs idle in the last wave, over the rest.
-    tail: Number
-    #: 1 where k is split.
-    split: Number
-
-
-def _tiling(
-    card: Card, unit: Unit, gemm: Gemm, tile: tuple[int, int, bool], sizes: tuple[float, float]
-) -> Tiling:
-    long_side, short_side, may_split = tile
-    operand_bytes, output_bytes = sizes
-    m, n, k, batch, _ = gemm
-    tiles = batch * min(-(-m // long_side) * -(-n // short_side), -(-m // short_side) * -(-n // long_side))
-    parts = max(1, min(card.sms // tiles, k // _LEAST_SPLIT_K)) if may_split else 1
-    blocks = tiles * parts
-    waves = max(blocks / card.sms, 1.0)
-    depth = k / parts
-    area, busy_cycle_s = long_side * short_side, waves * card.cycle_s
-    return Tiling(
-        waves * 2 * area * depth * card.sms / unit.flops_per_s,
-        (long_side + short_side) * depth * operand_bytes * busy_cycle_s,
-        area * (output_bytes if parts == 1 else 8) * busy_cycle_s,
-        busy_cycle_s,
-        depth / _K_STEP * card.cycle_s,
-        -(-blocks // card.sms) / waves - 1,
-        float(parts > 1),
-    )
+#: A part of a split product writes its float32 sums, and they are read again.
+_PARTIAL_SUM_BYTES = 8.0
 
 
 class TiledGemm(NamedTuple):
-    tensor: bool
-    #: Terms that multiply the main loop's efficiency.
+    #: A key of `_TILES`, and how many of each of those tiles cover the result.
+    tile_set: str
+    counts: tuple[Number, ...]
+    #: Terms that multiply the main loop's efficiency, and terms that add to the latency.
     efficiencies: tuple[str, ...]
-    tilings: tuple[Tiling, ...]
+    latencies: tuple[str, ...]
+    k: Number
+    flops: Number
+    #: Of an element.
+    operand_bytes: Number
+    output_bytes: Number
     #: 1 or 0.
     batched: Number
     dequantised: Number
     #: From 0 to 1.
     unaligned: Number
     row_kib: Number
-    #: Reading both operands again for every output, as far as they miss L2.
-    reread_s: Number
-    useful_s: Number
-    fabric: Number
-    width: Number
+    #: Reading both operands again for every output, and the size of the operand that L2 would have to keep.
+    reread_bytes: Number
+    kept_bytes: Number
 
-    def demand(self, terms: Terms) -> Demand:
-        cores = "tensor" if self.tensor else "float32"
-        efficiency = terms[f"{cores}_efficiency"] / (1 + terms["dequantise_penalty"] * self.dequantised)
+    def demand(self, card: Card) -> Demand:
+        terms = card.terms
+        usual_s, chip_s = self._tilings_s(card)
+        if card.cores.tensor:
+            chip_s = chip_s * (1.0 + terms["unaligned_penalty"] * self.unaligned)
+        else:
+            chip_s = chip_s + (usual_s - chip_s) * self.batched * card.least(terms["batched_wide_tile"], 1.0)
+            long_rows = overflow(self.row_kib / terms["long_row_kib"])
+            chip_s = chip_s * (1.0 + terms["long_row_penalty"] * long_rows)
+            chip_s = chip_s * terms["batched_slowness"] ** self.batched
+        missed_s = self.reread_bytes * overflow(self.kept_bytes / card.l2_bytes) * card.byte_s
+        latency_us = terms["gemm_latency_us"]
+        for name in self.latencies:
+            latency_us = latency_us + terms[name]
+        reread_s = missed_s / card.sms**0.5 / card.reuse
+        return latency_us * MICROSECOND, chip_s, self.flops / card.flops_per_s, reread_s
+
+    def _tilings_s(self, card: Card) -> tuple[Number, Number]:
+        """The busiest SM's time with the usual tile, and with the fastest."""
+        terms, sms, least, most, is_scalar = card.terms, card.sms, card.least, card.most, card.is_scalar
+        k, output_bytes, store_byte_s = self.k, self.output_bytes, card.store_byte_s
+        efficiency = card.efficiency / (1.0 + terms["dequantise_penalty"] * self.dequantised)
         for name in self.efficiencies:
             efficiency = efficiency * terms[name]
-        links = self.fabric ** terms["fabric_exponent"] * self.width ** terms["feed_width_exponent"]
-        feed = terms[f"{cores}_feed_bytes_per_cycle"] * links
-        store = terms[f"{cores}_store_bytes_per_cycle"] * links
-        start, step, tail = terms["tile_cycles"], terms["step_cycles"], terms["tail_wave"]
-        split_s = terms["split_k_us"] * MICROSECOND
-        times = []
-        order = terms["loop_overlap"]
-        for tiling in self.tilings:
-            math_s, feed_s, step_s = tiling.math_s / efficiency, tiling.feed_s / feed, tiling.step_s * step
-            loop_s = (math_s**order + feed_s**order + step_s**order) ** (1 / order)
-            tile_s = loop_s + tiling.store_s / store + tiling.start_s * start
-            times.append(tile_s * (1 + tail * tiling.tail) + split_s * tiling.split)
-        chip_s = times[0]
-        for time_s in times[1:]:
-            chip_s = least(chip_s, time_s)
-        if self.tensor:
-            chip_s = chip_s * (1 + terms["unaligned_penalty"] * self.unaligned)
-        else:
-            chip_s = chip_s + (times[0] - chip_s) * self.batched * least(terms["batched_wide_tile"], 1.0)
-            long_rows = overflow(self.row_kib / terms["long_row_kib"])
-            chip_s = chip_s * (1 + terms["long_row_penalty"] * long_rows)
-            chip_s = chip_s * terms["batched_slowness"] ** self.batched
-        reread_s = self.reread_s / terms[f"{cores}_reuse"]
-        latency_us = terms["gemm_latency_us"] + terms["eight_bit_latency_us"] * (
-            "eight_bit_efficiency" in self.efficiencies
-        )
-        return Demand(latency_us * MICROSECOND, chip_s, self.useful_s, reread_s)
+        # One SM's time for a multiply-add, to load an operand, and for a step that nothing hides.
+        mac_s, operand_s = 2.0 * sms / card.flops_per_s / efficiency, self.operand_bytes * card.feed_byte_s
+        order, tail_wave = terms["loop_overlap"], terms["tail_wave"]
+        step_power, root = (card.cycle_s / _K_STEP * terms["step_cycles"]) ** order, 1.0 / order
+        start_s, split_s = card.cycle_s * terms["tile_cycles"], terms["split_k_us"] * MICROSECOND
+        most_parts, output_s = k // _LEAST_SPLIT_K, output_bytes * store_byte_s
+
+        usual_s, fastest_s, sizes = None, inf, _TILE_SIZES[self.tile_set]
+        for tiles, (outputs, operands, may_split) in zip(self.counts, sizes, strict=True):
+            math_s, feed_s = outputs * mac_s, operands * operand_s
+            depth, blocks, storing_s, joining_s = k, tiles, outputs * output_s, 0.0
+            if may_split:
+                parts = most(least(sms // tiles, most_parts), 1.0)
+                is_split = parts > 1.0
+                depth, blocks, joining_s = k / parts, tiles * parts, is_split * split_s
+                storing_s = storing_s + is_split * (outputs * _PARTIAL_SUM_BYTES * store_byte_s - storing_s)
+            waves = most(blocks / sms, 1.0)
+            if is_scalar and waves * (most(math_s, feed_s) * depth + storing_s) > fastest_s:
+                continue
+            loop_s = depth * ((waves * math_s) ** order + (waves * feed_s) ** order + step_power) ** root
+            # The time that SMs idle in the last wave, over the rest.
+            idle = -(-blocks // sms) / waves - 1.0
+            time_s = (loop_s + waves * (storing_s + start_s)) * (1.0 + tail_wave * idle) + joining_s
+            usual_s, fastest_s = time_s if usual_s is None else usual_s, least(time_s, fastest_s)
+        return usual_s, fastest_s
 
 
 class ShapelessGemm(NamedTuple):
     """Arithmetic that the user stated: a main loop that fills every SM, as nothing tells of its tiles."""
 
-    tensor: bool
-    math_s: Number
+    flops: Number
 
-    def demand(self, terms: Terms) -> Demand:
-        efficiency = terms["tensor_efficiency" if self.tensor else "float32_efficiency"]
-        return Demand(0.0, self.math_s / efficiency, self.math_s)
+    def demand(self, card: Card) -> Demand:
+        math_s = self.flops / card.flops_per_s
+        return 0.0, math_s / card.efficiency, math_s, 0.0
 
 
-def _unaligned(length: int, element_bytes: float) -> float:
+def _unaligned(length: int, size: float) -> float:
     """0 where rows can be loaded 16 bytes at a time, up to 1 where they come element by element."""
-    whole = _ALIGNMENT_BYTES / element_bytes
+    whole = _ALIGNMENT_BYTES / size
     return sqrt(max(0.0, (whole / (length & -length) - 1) / (whole - 1)))
 
 
+def _tile_set(cores: Cores, gemm: Gemm) -> str:
+    if cores.dtype == "float8":
+        return "float8"
+    return "tensor" if cores.tensor else "few vectors" if min(gemm.m, gemm.n) <= _MOST_VECTORS else "plain"
+
+
 def tiled_gemm(
-    card: Card,
-    unit: Unit,
+    cores: Cores,
     gemm: Gemm,
     output_bytes: float,
     weight_element_bytes: float | None = None,
-    convolution: tuple[str, ...] | None = None,
+    convolution: tuple[str, ...] = (),
+    latencies: tuple[str, ...] = (),
 ) -> TiledGemm:
     """`output_bytes` is an element's. A `convolution` names its efficiencies, and has padded its rows."""
     m, n, k, batch, _ = gemm
-    size = unit.element_bytes
+    size, tile_set, plain = element_bytes(cores.dtype), _tile_set(cores, gemm), not convolution
     weight_size = min(size, weight_element_bytes or size)
-    efficiencies = (convolution or ()) + (("eight_bit_efficiency",) if size <= 1 else ())
-    sizes = ((size * m + weight_size * n) / (m + n), output_bytes)
-    tiles: tuple[tuple[int, int, bool], ...]
-    tiles = _FLOAT8_TILES if unit.dtype == "float8" else _TENSOR_TILES if unit.tensor else _PLAIN_TILES
-    if not unit.tensor and min(m, n) <= _MOST_VECTORS:
-        tiles = (*tiles[:-1], _VECTOR_TILE)
-    macs = m * n * k * batch
-    plain = convolution is None
+    counts = [
+        float(batch * min((-m // long) * (-n // short), (-m // short) * (-n // long)))
+        for long, short, _ in _TILES[tile_set]
+    ]
     return TiledGemm(
-        unit.tensor,
-        efficiencies,
-        tuple([_tiling(card, unit, gemm, tile, sizes) for tile in tiles]),
+        tile_set,
+        tuple(counts),
+        (*convolution, "eight_bit_efficiency") if size <= 1 else convolution,
+        (*latencies, "eight_bit_latency_us") if size <= 1 else latencies,
+        float(k),
+        2.0 * m * n * k * batch,
+        (size * m + weight_size * n) / (m + n),
+        output_bytes,
         float(plain and batch > 1 and min(m, n) > 16),
         float(weight_size < size),
-        max(_unaligned(k, size), _unaligned(n, size) / 2) if plain and unit.tensor and m > 1 else 0.0,
+        max(_unaligned(k, size), _unaligned(n, size) / 2) if plain and cores.tensor and m > 1 else 0.0,
         k * size / 1024 if plain else 0.0,
-        macs * size * card.byte_s / card.sms**0.5 * overflow(min(m, n) * k * size / card.l2_bytes)
-        if plain
-        else 0.0,
-        2 * macs / unit.flops_per_s,
-        card.fabric,
-        max(unit.width, 1.0),
+        m * n * k * batch * size if plain else 0.0,
+        min(m, n) * k * size,
     )

@@ -1,21 +1,31 @@
 """The time model of a GPU under one runtime."""
 
+from functools import lru_cache
 from math import sqrt
 
+from costmodel.common.caveats import Caveat
 from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
-from costmodel.timing.gpu.card import Card, architecture_of, shipped_defaults, term_values
+from costmodel.timing.gpu.card import MICROSECOND, Arithmetic, Card, Cores, arithmetic_of, datasheet_of
 from costmodel.timing.gpu.host import call_terms, issue_terms
-from costmodel.timing.gpu.launch import MICROSECOND
-from costmodel.timing.gpu.plan import plan
+from costmodel.timing.gpu.plan import Plan, plan
+from costmodel.timing.gpu.terms import architecture_of, shipped_defaults, term_values
 from costmodel.timing.model import Conditions, Evidence, Host, Timing
+from costmodel.timing.roofline import bound_of
+
+
+@lru_cache(maxsize=4096)
+def _prepared(work: Work, cores: Cores, host: Host) -> tuple[Plan, dict[str, float], bool]:
+    """What like cards share: the launches, the host's terms, and whether matrix units are used."""
+    return plan(work, cores), issue_terms(host, work), work.matrix_flops > 0
 
 
 class GpuModel:
     def __init__(self, device: Device, conditions: Conditions) -> None:
         defaults = shipped_defaults()
-        self._card = Card(device)
+        self._device = device
+        self._cards: dict[Arithmetic, tuple[Card, tuple[Caveat, ...]]] = {}
         self._host, self._resident_bytes = conditions.host or Host(), conditions.resident_bytes
         self._terms = term_values(device, defaults)
         self._fit = device.fitted if isinstance(device.fitted, GpuFit) else None
@@ -39,7 +49,7 @@ class GpuModel:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        device = self._card.device
+        device = self._device
         notes = []
         if self._fit is None:
             source = f"{architecture_of(device)} cards" if self._known_architecture else "similar GPUs"
@@ -51,21 +61,30 @@ class GpuModel:
         return tuple(notes)
 
     def time(self, work: Work) -> Timing:
-        launches = plan(self._card, work, self._resident_bytes)
-        issue_s = self._host_s(issue_terms(self._host, work))
+        arithmetic = arithmetic_of(work)
+        card, caveats = self._cards.get(arithmetic) or self._add_card(arithmetic)
+        launches, issuing, multiplies = _prepared(work, card.cores, self._host)
+        issue_s = self._host_s(issuing)
         if not launches:
             return Timing(0.0, 0.0, 0.0, "none", issue_s)
         time_s = compute_s = memory_s = latency_s = 0.0
         for launch, repeats in launches:
-            fastest = min(launch.durations(self._terms))
-            time_s += repeats * fastest.time_s
-            compute_s += repeats * fastest.compute_s
-            memory_s += repeats * fastest.memory_s
-            latency_s += repeats * fastest.latency_s
-        _, bound = max((compute_s, "compute"), (memory_s, "memory"), (latency_s, "launch"))
-        caveat = self._card.unit(work.dtype).caveat if work.matrix_flops else None
-        return Timing(time_s, compute_s, memory_s, bound, issue_s, (caveat,) if caveat else ())
+            whole_s, computing_s, moving_s, waiting_s = min(launch.durations(card))
+            time_s += repeats * whole_s
+            compute_s += repeats * computing_s
+            memory_s += repeats * moving_s
+            latency_s += repeats * waiting_s
+        bound = bound_of(compute_s, memory_s, latency_s)
+        return Timing(time_s, compute_s, memory_s, bound, issue_s, caveats if multiplies else ())
+
+    def _add_card(self, arithmetic: Arithmetic) -> tuple[Card, tuple[Caveat, ...]]:
+        card = Card(datasheet_of(self._device, arithmetic), self._terms, float(self._resident_bytes))
+        caveat = self._device.peak(arithmetic[0], matrix=True).caveat
+        found = self._cards[arithmetic] = card, (caveat,) if caveat else ()
+        return found
 
     def _host_s(self, counts: dict[str, float]) -> float:
-        host_us = sum([self._terms[name] * count for name, count in counts.items()])
+        host_us = 0.0
+        for name, count in counts.items():
+            host_us += self._terms[name] * count
         return host_us * self._terms["host_slowness"] * MICROSECOND
