@@ -113,16 +113,17 @@ def report_command(
     import pandas as pd
 
     from costmodel.estimator.kernel_tables import KernelTables
-    from costmodel.reports.cells import grid
     from costmodel.reports.saved import read_report
-    from costmodel.reports.text.tables import aligned
+    from costmodel.reports.text.sweep import failures, sweep_text
 
     result = read_report(file)
     if isinstance(result, KernelTables):
         text = common.with_tables(result, False, tables, ops, sort, depth, top)
     elif any(flag is not None for flag in (tables, ops, sort, depth, top)):
         raise OptionError(f"{file} holds no estimate or profile, so the table flags do not apply. Drop them.")
+    elif isinstance(result, pd.DataFrame):
+        text = "\n".join([sweep_text(result), *failures(result)])
     else:
-        text = "\n".join(aligned(grid(result))) if isinstance(result, pd.DataFrame) else str(result)
+        text = str(result)
     with common.then_written(result, reports):
         print(text)

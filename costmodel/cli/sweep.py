@@ -15,13 +15,12 @@ import typer
 
 from costmodel.cli import common
 from costmodel.common.errors import CostModelError, OptionError
-from costmodel.reports.units import printable
+from costmodel.common.json_tables import to_records
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _INTERRUPTED = 130
-_CAUSES_SHOWN = 8
 
 Many = list[str] | None
 
@@ -56,6 +55,7 @@ def command(
 ) -> None:
     """Estimate every combination of models, devices and settings. Commas or repeats make a list."""
     from costmodel.planning.sweeping import sweep
+    from costmodel.reports.text.sweep import failures, sweep_text
 
     settings = {
         "batch": [common.whole_number("--batch", text) for text in common.items(batch)],
@@ -76,8 +76,13 @@ def command(
         warnings.filterwarnings("ignore", "Interrupted")
         table = sweep(models, specs, prices=hourly, executor=executor, **options)
     with common.then_written(table, reports):
-        _show(table[table["pareto"]] if pareto else table, as_json)
-        _tell_doubts(table)
+        shown = table[table["pareto"]] if pareto else table
+        if shown.empty and not as_json and table["latency_s"].notna().any():
+            print("No point is on the Pareto front: none fits, runs and is mostly accurate. All of them:\n")
+            shown = table
+        print(_json(shown) if as_json else sweep_text(shown))
+        for line in failures(table):
+            typer.echo(line, err=True)
     if table.attrs["interrupted"]:
         typer.echo(f"Interrupted: these are the {len(table)} points that had finished.", err=True)
         raise typer.Exit(_INTERRUPTED)
@@ -128,30 +133,6 @@ def _executor(jobs: int, scheduler: str | None) -> AbstractContextManager[Execut
     return local_processes(jobs) if jobs > 1 else nullcontext()
 
 
-def _show(table: pd.DataFrame, as_json: bool) -> None:
-    from costmodel.reports.cells import grid
-    from costmodel.reports.text.tables import aligned
-
-    if as_json:
-        # pandas' own JSON rounds, and would lose a short latency's digits.
-        cells = table.replace(float("inf"), None).astype(object)
-        print(json.dumps(cells.where(cells.notna(), None).to_dict("records")))
-        return
-    shown = table.drop(columns="inferences").assign(
-        pareto=table["pareto"].map({True: "*", False: None}),
-        inaccurate_share=table["inaccurate_share"].where(table["inaccurate_share"] > 0),
-        error=table["error"].map(lambda _: "failed", na_action="ignore"),
-    )
-    for column in {"dtype", "weight_dtype"} & set(shown):
-        shown[column] = shown[column].fillna("stored")
-    print("\n".join(aligned(grid(shown))))
-
-
-def _tell_doubts(table: pd.DataFrame) -> None:
-    counts = table["error"].value_counts(sort=False)
-    for cause, points in counts.iloc[:_CAUSES_SHOWN].items():
-        typer.echo(f"{points} of {len(table)} points failed: {printable(str(cause))}", err=True)
-    if len(counts) > _CAUSES_SHOWN:
-        typer.echo(f"--json lists {len(counts) - _CAUSES_SHOWN} more causes.", err=True)
-    if marked := (table["inaccurate_share"] > 0).sum():
-        typer.echo(f"{marked} points have inaccurate nodes. 'costmodel estimate' names the fixes.", err=True)
+def _json(table: pd.DataFrame) -> str:
+    # pandas' own JSON rounds, and would lose a short latency's digits.
+    return json.dumps(to_records(table))

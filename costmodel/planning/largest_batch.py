@@ -8,7 +8,8 @@ from math import inf
 from numbers import Real
 from typing import Any, Literal, Unpack
 
-from costmodel.common.errors import GraphError, OptionError
+from costmodel.binding.dimensions import batch_axis
+from costmodel.common.errors import GraphError, OptionError, suggest
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.options import Options, read_bindings, whole
 from costmodel.estimator.result import Estimate
@@ -16,6 +17,7 @@ from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
+from costmodel.planning.batch_axes import BatchAxes
 
 Limit = Literal["memory", "latency"]
 
@@ -23,6 +25,7 @@ Limit = Literal["memory", "latency"]
 _LARGEST_TRIED = 2**48
 #: A size that fills its tiles can be faster than a smaller one, so these are tried past the first failure.
 _TILES = (2, 4, 8, 16, 32, 64, 128)
+_NAME_IT = "Export the model with that dimension named batch."
 
 
 class LargestBatch(int):
@@ -66,7 +69,7 @@ def max_batch(
 ) -> LargestBatch:
     """The largest multiple of `step` for `dim` that fits the device and takes at most `latency_s`.
 
-    In a graph without a dimension of that name, "batch" is the inputs' leading free one.
+    In a graph without a dimension of that name, "batch" is the axis that docs/what-if.md describes.
     """
     limit_s = _checked_limit(latency_s)
     step = whole("step", step, 1)
@@ -111,9 +114,41 @@ def _binding(checked: CheckedGraph, dim: str, options: Options) -> Callable[[int
         raise OptionError(f"dim is the name of a dimension, not {dim!r:.60}.")
     if dim in bindings.dims or (dim == "batch" and bindings.batch is not None):
         raise OptionError(f"{dim!r} is what max_batch looks for, so leave it out of batch= and dims=.")
-    if dim == "batch" and not any(dim in (source.shape or ()) for source in checked.sources):
-        return lambda size: {"batch": size}
+    if dim == "batch":
+        found = _batch_dimension(BatchAxes(checked))
+        if found is None:
+            return lambda size: {"batch": size}
+        if found in bindings.dims:
+            raise OptionError(f"{found!r} is the batch that max_batch looks for, so leave it out of dims=.")
+        dim = found
     return lambda size: {"dims": {**bindings.dims, dim: size}}
+
+
+def _batch_dimension(axes: BatchAxes) -> str | None:
+    """The name to search along, or None for the axes that `batch=` binds."""
+    shapes = axes.declared.values()
+    names = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
+    if "batch" in names:
+        return "batch"
+    # The caller says that there is a batch, so its usual letter is enough here.
+    places = axes.known or {
+        tensor: axis
+        for tensor, shape in axes.declared.items()
+        for axis, size in enumerate(shape)
+        if size in ("N", "n") and len(shape) > 1
+    }
+    for tensor, axis in places.items():
+        if batch_axis(axes.declared[tensor]) != axis and isinstance(name := axes.declared[tensor][axis], str):
+            return name
+    free = [[axis for axis, size in enumerate(shape) if not isinstance(size, int)] for shape in shapes]
+    if places or not any(free):
+        return None
+    if any(
+        len(shape) > 1 and shape[0] is None and own == [0] for shape, own in zip(shapes, free, strict=True)
+    ):
+        return None
+    remedy = f"Name the dimension to search with dim=. {suggest('', names)}" if names else _NAME_IT
+    raise OptionError(f"Nothing in the graph says which axis of its inputs is the batch. {remedy}")
 
 
 def _last_passing(broken_limit: Callable[[int], Limit | None]) -> int:

@@ -1,6 +1,7 @@
 """A sweep's points: the figures that each comes back as, and their table with cost and the Pareto front."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import inf, isnan, nan
 from numbers import Number
 from typing import Any, NamedTuple
@@ -8,16 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from costmodel.binding.dimensions import batch_axis
 from costmodel.common.errors import CostModelError, DeviceError, FileError, OptionError
 from costmodel.estimator.engine import Estimator
+from costmodel.estimator.result import Estimate
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.spec import Device
-from costmodel.ir.program import Program
+from costmodel.planning.batch_axes import Batch, BatchAxes
 from costmodel.planning.option_grid import Setting
 
+#: A point with more of its time in inaccurate nodes is never called the best.
+MOST_MARKED_SHARE = 0.5
 _SECONDS_AN_HOUR = 3600
+_CAUSES_NOTED = 3
+#: How a runtime's note or caveat says that the real one would refuse.
+_CANNOT_RUN = re.compile(r"\b(does not|cannot) (run|build)\b")
+_NO_BATCH = (
+    "Nothing says which axis is a batch, so throughput and cost count a run as one inference. "
+    "If the leading axis is one, give its size as batch=."
+)
 #: Each column after the settings, with its type. `object` keeps None, which is false where NaN is true.
 _RESULTS: dict[str, Any] = {
     "latency_s": float,
@@ -30,6 +40,8 @@ _RESULTS: dict[str, Any] = {
     "inferences": "Int64",
     "pareto": bool,
     "error": object,
+    "can_run": object,
+    "notes": object,
 }
 
 
@@ -47,8 +59,14 @@ class Figures(NamedTuple):
     bottleneck: str
     inaccurate_share: float
     inferences: int
+    can_run: bool
+    notes: tuple[str, ...]
     #: Equal for the points of a graph whose inferences are the same job, so that they can be compared.
     workload: Hashable
+
+    @property
+    def is_contender(self) -> bool:
+        return self.fits is not False and self.can_run and self.inaccurate_share <= MOST_MARKED_SHARE
 
 
 class Failure(NamedTuple):
@@ -73,20 +91,30 @@ class Evaluator:
 
     def __init__(self, checked: CheckedGraph) -> None:
         self._checked = checked
+        self._batch_axes = BatchAxes(checked)
         self._estimators: dict[Device | Cluster, Estimator] = {}
 
     def evaluate(self, point: Point) -> Outcome:
         try:
-            estimator = self._estimator(point.device)
-            result = estimator.estimate(self._checked, **point.options)
-            program = estimator.program(self._checked, **point.options)
-            inferences, sizes = _one_inference(self._checked, program)
-            steering = repr([point.options.get(option) for option in ("values", "outputs")])
-            memory = result.peak_memory_bytes, result.fits
-            doubt = result.inaccurate_share
-            return Figures(result.latency_s, *memory, result.bottleneck, doubt, inferences, (sizes, steering))
+            return self._figures(point)
         except Exception as error:  # a user's rule may raise anything, and the other points still count
             return Failure.of(error)
+
+    def _figures(self, point: Point) -> Figures:
+        result = self._estimator(point.device).estimate(self._checked, **point.options)
+        batch = self._batch_axes.of_run(point.options, result.dims)
+        steering = repr([point.options.get(option) for option in ("values", "outputs")])
+        return Figures(
+            latency_s=result.latency_s,
+            peak_memory_bytes=result.peak_memory_bytes,
+            fits=result.fits,
+            bottleneck=result.bottleneck,
+            inaccurate_share=result.inaccurate_share,
+            inferences=1 if batch.inferences is None else batch.inferences,
+            can_run=_can_run(result),
+            notes=tuple(_notes(result, batch)),
+            workload=(batch.job, steering),
+        )
 
     def _estimator(self, device: Device | Cluster) -> Estimator:
         if device not in self._estimators:
@@ -95,25 +123,18 @@ class Evaluator:
         return self._estimators[device]
 
 
-def _one_inference(checked: CheckedGraph, program: Program) -> tuple[int, Hashable]:
-    """How many inferences a run makes, and every other size: of the inputs, and of the dimensions."""
-    bound = {value.name: value.tensor.shape for value in program.inputs}
-    declared = {source.tensor: source.shape or () for source in checked.sources if source.tensor in bound}
-    axes = {name: axis for name, shape in declared.items() if (axis := batch_axis(shape)) is not None}
-    if not axes:
-        # Exported at a fixed batch, which then leads every input.
-        axes = {name: 0 for name, shape in bound.items() if len(shape) > 1}
-        axes = axes if len({bound[name][0] for name in axes}) == 1 else {}
-    called_batch = [name for name in axes if "batch" in str(declared[name][axes[name] :][:1]).lower()]
-    leader = next(iter(called_batch or axes), None)
-    if leader is None:
-        return 1, (tuple(bound.items()), frozenset(program.dims.items()))
-    batch, dimension = bound[leader][axes[leader]], declared[leader][axes[leader] :][:1]
-    shapes = tuple(
-        (name, tuple(size for axis, size in enumerate(shape) if (axis, size) != (axes.get(name), batch)))
-        for name, shape in bound.items()
-    )
-    return batch, (shapes, frozenset(item for item in program.dims.items() if item[0] not in dimension))
+def _can_run(result: Estimate) -> bool:
+    causes = result.rows("caveats") if result.inaccurate_nodes else ()
+    return not any(_CANNOT_RUN.search(text) for text in (*result.notes, *(c.detail for c in causes)))
+
+
+def _notes(result: Estimate, batch: Batch) -> Iterator[str]:
+    causes = result.rows("caveats") if result.inaccurate_nodes else ()
+    for cause in sorted(causes, key=lambda cause: -cause.share)[:_CAUSES_NOTED]:
+        yield f"Inaccurate, {cause.reason}: {cause.detail}. Fix: {cause.fix}"
+    yield from result.notes
+    if batch.inferences is None:
+        yield _NO_BATCH
 
 
 class Row(NamedTuple):
@@ -129,38 +150,38 @@ def tabulate(
     results = [_results(row.outcome, (prices or {}).get(row.device, nan)) for row in rows]
     for index in _pareto_rows(rows, results):
         results[index]["pareto"] = True
-    columns = {"graph": pd.Series([row.graph for row in rows]), "device": pd.Series([r.device for r in rows])}
+    columns: dict[str, Any] = {"graph": [row.graph for row in rows], "device": [row.device for row in rows]}
     for setting, heading in _headings(swept).items():
         cells = [_cell(setting.read(row.options)) for row in rows]
-        columns[heading] = pd.Series(cells, dtype=object if None in cells else None)
+        columns[heading] = _column(cells, object) if None in cells else cells
     for name, dtype in _RESULTS.items():
         if name != "cost_per_million" or prices is not None:
             columns[name] = _column([result.get(name) for result in results], dtype)
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns, copy=False)
 
 
-def _column(cells: list[Any], dtype: Any) -> "pd.Series[Any]":
-    if dtype == "Int64" and max(filter(None, cells), default=0) >= 2**63:
-        dtype = object
-    elif cells and all(isinstance(cell, bool) for cell in cells):
-        dtype = bool  # so that `~table.fits` means what it says
-    return pd.Series(cells, dtype=dtype)
+def _column(cells: list[Any], dtype: Any) -> Any:
+    if dtype == "Int64" and max(filter(None, cells), default=0) < 2**63:
+        return pd.array(cells, dtype="Int64")
+    if cells and all(isinstance(cell, bool) for cell in cells):
+        return np.array(cells)  # so that `~table.fits` means what it says
+    return np.array(cells, dtype) if dtype in (float, bool) else pd.Series(cells, dtype=object)
 
 
 def _results(outcome: Outcome, hourly_price: float) -> dict[str, Any]:
     if isinstance(outcome, Failure):
-        return {"pareto": False, "error": outcome.message}
+        return {"pareto": False, "error": outcome.message, "notes": ()}
     throughput = outcome.inferences / outcome.latency_s if outcome.latency_s else inf
     cost = hourly_price / _SECONDS_AN_HOUR * 1e6 / throughput if throughput else nan
     return outcome._asdict() | {"throughput_per_s": throughput, "cost_per_million": cost, "pareto": False}
 
 
 def _pareto_rows(rows: Sequence[Row], results: Sequence[Mapping[str, Any]]) -> list[int]:
-    """Among the points that fit and do the same job: latency against cost, or else against throughput."""
+    """Among the contenders that do the same job: latency against cost, or else against throughput."""
     priced = any(not isnan(result.get("cost_per_million", nan)) for result in results)
     rivals: dict[Hashable, list[tuple[float, float, int]]] = {}
     for index, (row, result) in enumerate(zip(rows, results, strict=True)):
-        if isinstance(row.outcome, Figures) and row.outcome.fits is not False:
+        if isinstance(row.outcome, Figures) and row.outcome.is_contender:
             expense = result["cost_per_million"] if priced else -result["throughput_per_s"]
             entry = (row.outcome.latency_s, inf if isnan(expense) else expense, index)
             rivals.setdefault((row.graph, row.outcome.workload), []).append(entry)

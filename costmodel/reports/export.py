@@ -20,7 +20,7 @@ from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import Grid, flat, grid
 from costmodel.reports.cost_graph import cost_graph_def, dot
 from costmodel.reports.html.page import page, page_libraries
-from costmodel.reports.overviews import KINDS, Fact, Result, kind_of, overview_of
+from costmodel.reports.overviews import KINDS, POINTS, Fact, Result, kind_of, overview_of
 from costmodel.reports.saved import report_json
 from costmodel.reports.timeline import trace
 from costmodel.reports.units import printable
@@ -66,11 +66,12 @@ def _suffix(path: PathLike, kind: str | None) -> str:
 def markdown(result: Result) -> str:
     view = overview_of(result)
     blocks = [f"# {_escaped(view.title)}", view.conditions and f"Conditions: {_escaped(view.conditions)}"]
+    blocks += [f"**{_escaped(warning)}**" for warning in view.warnings]
     blocks.append("\n".join(map(_markdown_fact, view.facts)))
     blocks += [f"> Note: {_escaped(note)}" for note in view.notes]
     for title, table in (view.problems | view.tables).items():
         # A sweep's table is the result itself, not a digest of it.
-        blocks += _markdown_section(title, table, len(table) if table is result else _ROWS)
+        blocks += _markdown_section(title, table, len(table) if title == POINTS else _ROWS)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

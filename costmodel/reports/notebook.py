@@ -18,6 +18,7 @@ def to_html(result: Result | Device) -> str:
     tables = [*view.problems.items(), *list(view.tables.items())[:1]]
     parts = [
         f"<p><strong>{_text(view.title)}</strong>{view.conditions and f' ({_text(view.conditions)})'}</p>",
+        *(f"<p><strong style={_ALARM}>{_text(warning)}</strong></p>" for warning in view.warnings),
         f"<table>{''.join(map(_fact, view.facts))}</table>",
         *(_table(title, table) for title, table in tables if not table.empty),
         *(f'<p style="opacity:.7">{_text(note)}</p>' for note in view.notes),

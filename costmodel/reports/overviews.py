@@ -3,9 +3,9 @@
 The answer comes first, then what qualifies it, then tables. All text is plain: each format escapes it.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pandas as pd
 
@@ -18,6 +18,7 @@ from costmodel.profiles.profile import Profile
 from costmodel.profiles.side_by_side import side_of
 from costmodel.reports.cells import cell
 from costmodel.reports.text import estimate as estimate_text
+from costmodel.reports.text import sweep as sweep_text
 from costmodel.reports.text.profile import described
 from costmodel.reports.text.tables import TITLES, shared_table
 from costmodel.reports.units import count, percent, plural, seconds, signed, size
@@ -27,7 +28,7 @@ Result: TypeAlias = Estimate | Profile | Comparison | pd.DataFrame
 _TYPES = {"estimate": Estimate, "profile": Profile, "comparison": Comparison, "sweep": pd.DataFrame}
 KINDS = tuple(_TYPES)
 _SWEEP_COLUMNS = ("graph", "device", "latency_s")
-NODES = "Nodes"
+NODES, POINTS = "Nodes", "Points"
 _NODE_COLUMNS = ["op", "module", "time_s", "share", "bound", "macs", "bytes", "output_shapes", "inaccurate"]
 #: Lists of names, too long for a cell.
 _LEFT_OUT = ["nodes", "kernels", "reference_kernels"]
@@ -52,6 +53,8 @@ class Fact(NamedTuple):
 class Overview:
     title: str
     conditions: str = ""
+    #: What the reader must know before any figure.
+    warnings: Sequence[str] = ()
     facts: Sequence[Fact]
     notes: Sequence[str] = ()
     #: Shown with the facts, by title.
@@ -225,13 +228,17 @@ def _error(comparison: Comparison, subject: Side) -> Fact:
 def sweep_overview(table: pd.DataFrame) -> Overview:
     graphs, devices = (list(map(str, table[column].unique())) for column in ("graph", "device"))
     failed = table["latency_s"].isna()
-    shown = [*varied(table), *({"error"} & set(table))]
+    shown = [*sweep_text.varied(table), *({"error"} & set(table))]
+    numbered, notes = sweep_text.with_numbered_notes(table)
+    conditions = [plural(len(table), "point"), *map(str, sweep_text.settings(table))]
     return Overview(
         title=f"Sweep of {_named(graphs, 'graph')} on {_named(devices, 'device')}",
-        conditions=", ".join(filter(None, [plural(len(table), "point"), *map(str, settings(table))])),
+        conditions=", ".join(filter(None, conditions)),
+        warnings=sweep_text.warnings(table),
         facts=list(_sweep_facts(table)),
+        notes=[f"{number}. {note}" if number else note for number, note in notes],
         problems={"Points that failed": table.loc[failed, shown]} if failed.any() else {},
-        tables={"Points": table},
+        tables={POINTS: numbered},
     )
 
 
@@ -240,51 +247,24 @@ def _named(names: Sequence[str], noun: str) -> str:
 
 
 def _sweep_facts(table: pd.DataFrame) -> Iterator[Fact]:
-    too_large, doubtful = does_not_fit(table), is_inaccurate(table)
+    contenders = table[sweep_text.is_contender(table)]
     for label, column, least, unit in _BESTS:
-        usable = table[~too_large & table[column].notna()] if column in table else table.head(0)
+        usable = contenders[contenders[column].notna()] if column in table else table.head(0)
         if not usable.empty:
             best = usable.sort_values(column, ascending=least, kind="stable").head(1)
-            point, unsure = best.to_dict("records")[0], bool(is_inaccurate(best).any())
-            detail = point_name(point, varied(table)) + "; has inaccurate nodes" * unsure
+            point, unsure = best.to_dict("records")[0], bool(sweep_text.is_inaccurate(best).any())
+            detail = sweep_text.point_name(point, sweep_text.varied(table))
+            detail += "; has inaccurate nodes" * unsure
             yield Fact(label, cell(column, point[column]) + unit, detail, alarm=unsure)
     for label, marked, detail in (
-        ("Too large", too_large, "for the device's memory"),
-        ("Inaccurate", doubtful, "with inaccurate nodes"),
+        ("Cannot run", sweep_text.column_is(table, "can_run", False), "in that runtime on that device"),
+        ("Too large", sweep_text.does_not_fit(table), "for the device's memory"),
+        ("Near the limit", sweep_text.column_is(table, "near_memory_limit", True), "of the device's memory"),
+        ("Inaccurate", sweep_text.is_inaccurate(table), "with inaccurate nodes"),
         ("Failed", table["latency_s"].isna(), "with an error"),
     ):
         if marked.any():
             yield Fact(label, plural(int(marked.sum()), "point"), detail, alarm=True)
-
-
-def settings(table: pd.DataFrame) -> list[str]:
-    """The swept columns, which stand before the latency."""
-    before = table.columns[: list(table.columns).index("latency_s")]
-    return [column for column in before if column not in ("graph", "device")]
-
-
-def varied(table: pd.DataFrame) -> list[str]:
-    """The columns that tell the points apart."""
-    keys = ["graph", "device", *settings(table)]
-    return [key for key in keys if table[key].map(str).nunique(dropna=False) > 1] or ["device"]
-
-
-def point_name(point: Mapping[Hashable, Any], columns: Sequence[str]) -> str:
-    def part(column: str) -> str:
-        value = point[column]
-        if not (text := cell(column, value)):
-            return f"default {column}"
-        return text if isinstance(value, str) else f"{column} {text}"
-
-    return ", ".join(map(part, columns))
-
-
-def does_not_fit(table: pd.DataFrame) -> "pd.Series[bool]":
-    return table.reindex(columns=["fits"])["fits"].isin([False])
-
-
-def is_inaccurate(table: pd.DataFrame) -> "pd.Series[bool]":
-    return table.reindex(columns=["inaccurate_share"])["inaccurate_share"].astype(float) > 0
 
 
 def device_overview(device: Device) -> Overview:

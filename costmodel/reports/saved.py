@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from costmodel import __version__
 from costmodel.common.errors import CostModelError, FileError
 from costmodel.common.files import PathLike, read_text
-from costmodel.common.json_tables import from_records, to_records
+from costmodel.common.json_tables import from_records, to_records, tupled
 from costmodel.common.limits import MAX_TABLE_BYTES
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.spec import Device
@@ -20,6 +20,7 @@ from costmodel.profiles.kernel_times import TimedKernel
 from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import flat, grid
 from costmodel.reports.overviews import Result, kind_of, overview_of
+from costmodel.reports.text.sweep import sweep_text
 
 #: Raise it when an older reader would misread a new file. Every earlier format must still load.
 FORMAT = 1
@@ -114,16 +115,17 @@ def _comparison(data: Mapping[str, Any]) -> Comparison:
 
 
 def _sweep_dict(table: pd.DataFrame) -> dict[str, Any]:
-    table = flat(table)
+    interrupted, table = bool(table.attrs.get("interrupted")), flat(table)
     types = {column: str(dtype) for column, dtype in table.dtypes.items()}
-    return {"columns": types, "points": to_records(table)}
+    return {"columns": types, "points": to_records(table), "interrupted": interrupted}
 
 
 def _sweep(data: Mapping[str, Any]) -> pd.DataFrame:
     # Text is left to pandas, whose type for it depends on its version.
     types = {column: dtype for column, dtype in data["columns"].items() if dtype != "str"}
-    table = from_records(data["points"], list(data["columns"])).astype(types)
+    table = from_records(map(tupled, data["points"]), list(data["columns"])).astype(types)
     kind_of(table)
+    table.attrs["interrupted"] = data.get("interrupted") is True
     return table
 
 
@@ -157,7 +159,7 @@ def _check(name: str, value: object, annotation: Any, config: ConfigDict = _STRI
 
 def _check_that_it_shows(result: Result) -> None:
     """What would fail when the result is first shown fails here, with the file's name."""
-    str(result)
+    sweep_text(result) if isinstance(result, pd.DataFrame) else str(result)
     view = overview_of(result)
     for table in (view.problems | view.tables).values():
         grid(table)

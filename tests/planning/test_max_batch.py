@@ -2,6 +2,7 @@ import pytest
 
 import costmodel
 from tests.builders import round_device
+from tests.planning.test_sweep import graph_of
 
 
 def test_memory_stops_it_at_the_last_size_that_fits():
@@ -29,3 +30,12 @@ def test_it_needs_a_limit_and_a_dimension():
         costmodel.max_batch("resnet50", round_device())
     with pytest.raises(costmodel.CostModelError, match="'seq'"):
         costmodel.max_batch("bert_base", "l4", dim="sqe")
+
+
+def test_the_batch_is_not_taken_to_be_the_first_axis():
+    time_major = costmodel.max_batch(graph_of("seq,N,512"), "l4", dims={"seq": 128})
+    assert time_major.estimate.dims == {"seq": 128, "N": time_major}
+    assert costmodel.max_batch(graph_of("?,65536"), "l4") == time_major
+    for shape in ("samples", "seq,512"):
+        with pytest.raises(costmodel.CostModelError, match="dim="):
+            costmodel.max_batch(graph_of(shape), "l4")

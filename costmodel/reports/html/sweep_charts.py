@@ -7,7 +7,7 @@ import pandas as pd
 
 from costmodel.reports.cells import cell, heading, is_numeric
 from costmodel.reports.drawing import SERIES, Chart, Json, axis, hover, layout, log_axis, plain, time_axis
-from costmodel.reports.overviews import does_not_fit, is_inaccurate, point_name, settings, varied
+from costmodel.reports.text.sweep import column_is, does_not_fit, is_inaccurate, point_name, settings, varied
 
 #: A column's title, and the suffix of its ticks.
 _FIGURES = {
@@ -54,14 +54,28 @@ def _round_values(values: pd.Series) -> list[float]:
 
 
 def _caption(points: pd.DataFrame, mark: str) -> str:
-    too_large = f"A hollow {mark} does not fit in memory. " * bool(does_not_fit(points).any())
+    causes = {
+        "does not fit in memory": does_not_fit(points),
+        "cannot run": column_is(points, "can_run", False),
+    }
+    found = " or ".join(cause for cause, marked in causes.items() if marked.any())
+    hollow = f"A hollow {mark} {found}. " * bool(found)
     doubtful = "A diamond" if mark == "point" else "A hatched bar"
-    return too_large + f"{doubtful} has inaccurate nodes." * bool(is_inaccurate(points).any())
+    return hollow + f"{doubtful} has inaccurate nodes." * bool(is_inaccurate(points).any())
+
+
+def _is_hollow(points: pd.DataFrame) -> "pd.Series[bool]":
+    return does_not_fit(points) | column_is(points, "can_run", False)
 
 
 def _hovers(points: pd.DataFrame, column: str, keys: list[str]) -> list[str]:
     return [
-        hover(point_name(point, keys), cell(column, point[column])) for point in points.to_dict("records")
+        hover(
+            point_name(point, keys),
+            cell(column, point[column]),
+            "cannot run" * (point.get("can_run") is False),
+        )
+        for point in points.to_dict("records")
     ]
 
 
@@ -73,7 +87,7 @@ def _lines(table: pd.DataFrame, column: str, size: str, others: list[str]) -> It
     hue_order, style_order = list(dict.fromkeys(hues)), list(dict.fromkeys(styles))
     for (hue, style), line in table.groupby([pd.Index(hues), pd.Index(styles)], sort=False):
         points = line[line[column].notna()].sort_values(size)
-        marks = zip(is_inaccurate(points), does_not_fit(points), strict=True)
+        marks = zip(is_inaccurate(points), _is_hollow(points), strict=True)
         yield {
             "type": "scatter",
             "mode": "lines+markers",
@@ -102,7 +116,7 @@ def _bars(points: pd.DataFrame, column: str, keys: list[str], title: str, x_axis
         "y": rows,
         "x": points[column].astype(float).tolist(),
         "marker": {
-            "color": ["white" if large else SERIES[0] for large in does_not_fit(points)],
+            "color": ["white" if large else SERIES[0] for large in _is_hollow(points)],
             "line": {"color": SERIES[0], "width": 1},
             "pattern": {"shape": ["/" * unsure for unsure in is_inaccurate(points)]},
         },
