@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from costmodel.ir.node import Node
-from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.tensor import Shape, Tensor, tensor
 from costmodel.ir.work import Conv, Gemm, Kind, Trait, Work
 from costmodel.ops.counting import (
     ACTIVATIONS,
@@ -18,8 +18,8 @@ from costmodel.ops.counting import (
     traits_where,
     work,
 )
-from costmodel.ops.images import Image, image_of, image_result, layout_traits, window_places
-from costmodel.ops.rules import rule, shape_rule
+from costmodel.ops.images import Image, image_of, image_result, layout_traits, planar, window_places
+from costmodel.ops.rules import NeedsValue, rule, shape_correction, shape_rule
 
 
 def implicit_gemm(conv: Conv) -> Gemm:
@@ -90,7 +90,7 @@ def _convolving(
         Kind.CONV,
         extra.plus(Ops(node.outputs[0].size if bias else 0)),
         gemms=(implicit_gemm(conv),),
-        conv=conv,
+        conv=planar(conv),
         traits=[*traits, *traits_where({Trait.BIAS: bias}), *layout_traits(node)],
         **product_types(node.input(0), node.input(3 if node.op == "QLinearConv" else 1)),
     )
@@ -119,9 +119,38 @@ def convolution(node: Node) -> Work:
     return _convolving(node, _geometry(node, node.input(1)), node.optional(2), epilogue, traits)
 
 
-@rule("ConvTranspose")
+def _spread_shape(node: Node, pads: Sequence[int] | None) -> Shape:
+    """The output of a transposed convolution."""
+    (batch, _, *space), (_, depth, *kernel) = node.input(0).shape, node.input(1).shape
+    rank, attrs = len(space), node.attrs
+    strides, dilations = (attrs.get(name) or (1,) * rank for name in ("strides", "dilations"))
+    extra, pads = attrs.get("output_padding") or (0,) * rank, pads or (0,) * 2 * rank
+    sizes = []
+    for axis, size in enumerate(space):
+        whole = (size - 1) * strides[axis] + (kernel[axis] - 1) * dilations[axis] + 1 + extra[axis]
+        same = attrs.get("auto_pad", "").startswith("SAME")
+        sizes.append(min(whole, size * strides[axis]) if same else whole - pads[axis] - pads[axis + rank])
+    return (batch, depth * attrs.get("group", 1), *attrs.get("output_shape", sizes)[-rank:])
+
+
+@shape_correction("ConvTranspose")
+def conv_transpose_shape(node: Node, inferred: Shape) -> Shape:
+    """onnx adds `output_padding` to a SAME output, and loses the axes of a small `output_shape`."""
+    return _spread_shape(node, node.attrs.get("pads"))
+
+
+@shape_rule("com.microsoft.ConvTransposeWithDynamicPads")
+def dynamic_pads_shapes(node: Node) -> Sequence[Tensor]:
+    outputs = [tensor(node.input(0).dtype, _spread_shape(node, node.ints(2)))]
+    if node.optional(2) and node.ints(2) is None:
+        raise NeedsValue(outputs)
+    return outputs
+
+
+@rule("ConvTranspose", "com.microsoft.ConvTransposeWithDynamicPads")
 def conv_transpose(node: Node) -> Work:
-    return _convolving(node, _geometry(node, node.input(1), transposed=True), node.optional(2))
+    bias = node.optional(3 if node.domain else 2)
+    return _convolving(node, _geometry(node, node.input(1), transposed=True), bias)
 
 
 @rule("ConvInteger")
@@ -162,13 +191,27 @@ def causal_convolution_shapes(node: Node) -> Sequence[Tensor]:
     return [tensor(source.dtype, shape), carried_state(node, state), tensor(source.dtype, updates)]
 
 
-@rule("CausalConvWithState", "com.microsoft.CausalConvWithState")
+@shape_rule("com.microsoft.VarlenCausalConvWithState")
+def packed_causal_convolution_shapes(node: Node) -> Sequence[Tensor]:
+    source, state = node.input(0), node.input(4)
+    updates = (state.shape[0], node.attrs.get("state_update_capacity", 0), source.shape[-1])
+    return [tensor(source.dtype, shape) for shape in (source.shape, state.shape, updates)]
+
+
+@rule("CausalConvWithState", "com.microsoft.CausalConvWithState", "com.microsoft.VarlenCausalConvWithState")
 def causal_convolution(node: Node) -> Work:
     """Depthwise, and taken as one-dimensional: each output has the filter's taps, however they lie."""
     result, filters = node.outputs[0], node.input(1)
-    batch, channels, dilation = result.shape[0], filters.shape[0], node.attrs.get("dilation", 1)
+    packed = node.op.startswith("Varlen")
+    batch, channels, dilation = (
+        1 if packed else result.shape[0],
+        filters.shape[0],
+        node.attrs.get("dilation", 1),
+    )
     line, kernel = (result.size // max(batch * channels, 1),), (prod(filters.shape[2:]),)
     conv = Conv(batch, channels, channels, channels, line, line, kernel, (1,), (dilation,))
     activated = node.attrs.get("activation", "none") != "none"
     epilogue = ACTIVATIONS["Swish"].times(node.outputs[0].size * activated)
-    return _convolving(node, conv, node.optional(2), epilogue, traits_where({Trait.ACTIVATION: activated}))
+    return _convolving(
+        node, conv, node.optional(3 if packed else 2), epilogue, traits_where({Trait.ACTIVATION: activated})
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor, tensor
-from costmodel.ir.work import Trait
+from costmodel.ir.work import Conv, Trait
 from costmodel.ops.counting import traits_where
 
 
@@ -48,13 +48,28 @@ def window_places(node: Node, space: Shape, kernel: Shape) -> Shape:
     places = []
     for axis, (size, stride) in enumerate(zip(space, strides, strict=True)):
         slack = size + pads[axis] + pads[axis + rank] - (kernel[axis] - 1) * dilations[axis] - 1
-        if slack < 0:
+        if node.attrs.get("ceil_mode"):
+            # Rounding up adds a window only if it starts before the padding at the end.
+            count = -(-slack // stride) + 1
+            count -= (count - 1) * stride >= size + pads[axis]
+        else:
+            # Runtimes round towards zero, so a window a little larger than the image still takes one place.
+            count = slack // stride + 1 if slack >= 0 else 1 - -slack // stride
+        if count < 0:
             raise ValueError(f"a window of {list(kernel)} is larger than the padded image of {list(space)}")
-        count = slack // stride + 1
-        # Rounding up adds a window only if it starts before the padding at the end.
-        overhangs = node.attrs.get("ceil_mode") and slack % stride and count * stride < size + pads[axis]
-        places.append(count + bool(overhangs))
+        places.append(count)
     return tuple(places)
+
+
+def planar(conv: Conv) -> Conv:
+    """One geometry for all spellings: a line is one row, whether it is written as N, 1 x N or N x 1."""
+    axes = [
+        axis
+        for axis in zip(conv.input, conv.output, conv.kernel, conv.strides, conv.dilations, strict=True)
+        if axis[:3] != (1, 1, 1)
+    ]
+    before, after, kernel, strides, dilations = zip(*[(1,) * 5] * (2 - len(axes)), *axes, strict=True)
+    return conv._replace(input=before, output=after, kernel=kernel, strides=strides, dilations=dilations)
 
 
 def layout_traits(node: Node) -> list[Trait]:

@@ -17,7 +17,7 @@ from costmodel.ops.onnx_reference import (
     lazy_contents,
 )
 from costmodel.ops.registry import SHAPE_RULES
-from costmodel.ops.rules import NeedsValue
+from costmodel.ops.rules import SHAPE_CORRECTIONS, NeedsValue
 
 #: What a shape or work rule may raise on operands that make no sense for its operator.
 RULE_ERRORS = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError, GraphError)
@@ -118,6 +118,9 @@ def _from_onnx(node: Node, count: int) -> list[Tensor]:
             raise
         partials = [(None, None)] * count
     outputs = [_filled(node, partial) for partial in partials]
+    if not lacks_value and (correction := SHAPE_CORRECTIONS.get(node.qualified_op)):
+        shape = correction(node, outputs[0].shape)
+        return [tensor(output.dtype, shape) for output in outputs]
     complete = all(shape is not None and None not in shape for _, shape in partials)
     # Given axes it cannot read, onnx reduces over all of them and reports that as certain.
     if not complete or (lacks_value and node.op.startswith("Reduce")):

@@ -1,7 +1,7 @@
 """Operators that move, relabel or fill elements without arithmetic."""
 
 from collections.abc import Sequence
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 
@@ -22,8 +22,9 @@ from costmodel.ops.counting import (
     work,
 )
 from costmodel.ops.images import image_of, image_result
-from costmodel.ops.rules import NeedsValue, rule, shape_rule
+from costmodel.ops.rules import NeedsValue, rule, shape_correction, shape_rule
 
+_NO_END = (2**31 - 1, 2**63 - 1)
 _CONSTANT_TYPES = {"int": "int64", "float": "float32", "string": "string"}
 
 
@@ -35,6 +36,14 @@ def expand_dims_shapes(node: Node) -> Sequence[Tensor]:
     if not axes:
         raise NeedsValue(outputs)
     return outputs
+
+
+@shape_correction("Squeeze")
+def squeezed_shape(node: Node, inferred: Shape) -> Shape:
+    """Runtimes take axes in any order, and an empty list as none."""
+    shape = node.input(0).shape
+    axes = {checked_axis(axis, shape) for axis in node.ints(1, "axes") or ()}
+    return tuple(size for axis, size in enumerate(shape) if (axis not in axes if axes else size != 1))
 
 
 @shape_rule("Identity")
@@ -102,6 +111,15 @@ def size_as_value(node: Node) -> list[Tensor]:
 def description(node: Node) -> Work:
     """Known without touching any tensor's elements."""
     return work(node, Kind.OTHER, partial=first_only(node, 0), writes=(0,) * len(node.outputs), elements=0)
+
+
+@shape_correction("Range")
+def range_shape(node: Node, inferred: Shape) -> Shape:
+    """onnxruntime divides floats in double precision."""
+    if node.input(0).dtype != "float32":
+        return inferred
+    start, limit, delta = (np.asarray(node.input(index).value).item() for index in range(3))
+    return (max(ceil((limit - start) / delta), 0),)
 
 
 @rule("ConstantOfShape", "EyeLike", "Range")
@@ -200,6 +218,17 @@ def crop_shapes(node: Node) -> Sequence[Tensor]:
     return image_result(
         node, channels, node.attrs.get("scale") or (height - top - bottom, width - left - right)
     )
+
+
+@shape_correction("Slice")
+def sliced_shape(node: Node, inferred: Shape) -> Shape:
+    """Before opset 10 onnx gives up on an empty slice. Going backwards, the largest integer means "all"."""
+    sizes, starts = list(node.input(0).shape), node.ints(1, "starts") or ()
+    axes, steps = node.ints(3, "axes") or range(len(starts)), node.ints(4) or (1,) * len(starts)
+    for axis, start, end, step in zip(axes, starts, node.ints(2, "ends") or (), steps, strict=True):
+        size = sizes[checked_axis(axis, node.input(0).shape)]
+        sizes[axis] = len(range(size)[max(start, -size) : None if end in _NO_END else end : step])
+    return tuple(sizes)
 
 
 @rule("Slice", "CenterCropPad", "Crop")

@@ -7,8 +7,8 @@ from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor
 from costmodel.ir.work import Conv, Kind, Trait, Work
 from costmodel.ops.counting import QUANTIZE, Ops, traits_where, work
-from costmodel.ops.images import image_of, image_result, layout_traits, window_places
-from costmodel.ops.rules import rule, shape_rule
+from costmodel.ops.images import image_of, image_result, layout_traits, planar, window_places
+from costmodel.ops.rules import rule, shape_correction, shape_rule
 
 
 def _pooling(node: Node, kernel: Shape, elements: int) -> Work:
@@ -28,7 +28,13 @@ def _pooling(node: Node, kernel: Shape, elements: int) -> Work:
         {Trait.MAX: "Max" in node.op, Trait.QUANTIZED: quantized, Trait.WHOLE_IMAGE: kernel == space}
     )
     traits += layout_traits(node)
-    return work(node, Kind.POOL, ops, conv=geometry, row=window, elements=elements, traits=traits)
+    return work(node, Kind.POOL, ops, conv=planar(geometry), row=window, elements=elements, traits=traits)
+
+
+@shape_correction("MaxPool", "AveragePool", "LpPool")
+def pooled_shape(node: Node, inferred: Shape) -> Shape:
+    """Before opset 22, onnx keeps a last window that starts in the padding. No runtime does."""
+    return pool_shapes(node)[0].shape
 
 
 @shape_rule("com.microsoft.NhwcMaxPool", "com.microsoft.QLinearAveragePool")

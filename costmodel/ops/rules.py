@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from costmodel.ir.node import Node
-from costmodel.ir.tensor import Tensor
+from costmodel.ir.tensor import Shape, Tensor
 from costmodel.ir.work import Work
 
 #: Raises ValueError where the operands contradict each other.
@@ -13,6 +13,10 @@ RULES: dict[str, Rule] = {}
 #: Raises ValueError where the operands contradict each other, and NeedsValue where a size is data.
 ShapeRule = Callable[[Node], Sequence[Tensor]]
 SHAPE_RULES: dict[str, ShapeRule] = {}
+#: The outputs' shape, where onnx's inference can differ from what runtimes compute. It is given onnx's answer,
+#: and only nodes that onnx accepted and whose shape operands are known.
+ShapeCorrection = Callable[[Node, Shape], Shape]
+SHAPE_CORRECTIONS: dict[str, ShapeCorrection] = {}
 
 
 def rule(*qualified_ops: str) -> Callable[[Rule], Rule]:
@@ -41,5 +45,13 @@ def shape_rule(*qualified_ops: str) -> Callable[[ShapeRule], ShapeRule]:
                 raise ValueError(f"{op} has two shape rules")
             SHAPE_RULES[op] = rule
         return rule
+
+    return register
+
+
+def shape_correction(*ops: str) -> Callable[[ShapeCorrection], ShapeCorrection]:
+    def register(correction: ShapeCorrection) -> ShapeCorrection:
+        SHAPE_CORRECTIONS.update(dict.fromkeys(ops, correction))
+        return correction
 
     return register

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from costmodel.ir.node import Node
-from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.tensor import Shape, Tensor, tensor
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import Ops, first_only, rough, share, work
 from costmodel.ops.images import image_result, layout_traits
-from costmodel.ops.rules import rule, shape_rule
+from costmodel.ops.rules import NeedsValue, rule, shape_correction, shape_rule
 
 #: The neighbours that a mode blends along one axis.
 _TAPS = {Trait.NEAREST: 1, Trait.LINEAR: 2, Trait.CUBIC: 4}
@@ -36,6 +38,20 @@ def upsample_shapes(node: Node) -> Sequence[Tensor]:
     source = node.input(0)
     sizes = zip(source.shape, node.attrs["scales"], strict=True)
     return [tensor(source.dtype, tuple(size * scale for size, scale in sizes))]
+
+
+@shape_correction("Resize", "Upsample")
+def scaled_shape(node: Node, inferred: Shape) -> Shape:
+    """Runtimes multiply in float32, where 50 x 0.7 is 35. onnx widens the factor first, and gets 34."""
+    given = node.optional(1 if node.op == "Upsample" or node.opset < 11 else 2)
+    scales = node.attrs.get("scales", given.value if given else None)
+    if scales is None or not len(scales):
+        return inferred
+    sizes = list(node.input(0).shape)
+    for axis, scale in zip(node.attrs.get("axes") or range(len(sizes)), scales, strict=True):
+        if scale != 1:
+            sizes[axis] = int(np.float32(sizes[axis]) * np.float32(scale))
+    return tuple(sizes)
 
 
 @rule("Resize", "Upsample", "com.microsoft.nchwc.Upsample")
@@ -90,3 +106,20 @@ def region_pool(node: Node) -> Work:
         traits=[Trait.LINEAR],
         caveats=() if ratio else rough(node, "is counted at 2 x 2 samples a bin, as region sizes are data"),
     )
+
+
+@shape_rule("com.microsoft.CropAndResize")
+def crop_and_resize_shapes(node: Node) -> Sequence[Tensor]:
+    image, crop = node.input(0), node.ints(3)
+    outputs = [tensor(image.dtype, (node.input(1).shape[0], image.shape[1], *(crop or image.shape[2:])))]
+    if crop is None:
+        raise NeedsValue(outputs)
+    return outputs
+
+
+@rule("com.microsoft.CropAndResize")
+def crop_and_resize(node: Node) -> Work:
+    mode = _mode(node, "linear")
+    taps = _TAPS[mode] ** 2
+    ops = _blend(taps).times(node.outputs[0].size)
+    return work(node, Kind.RESIZE, ops, partial={0: _touched(node, taps)}, row=taps, traits=[mode])

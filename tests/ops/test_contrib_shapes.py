@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
 
-from costmodel.ir.stored_tensors import stored_tensor
 from costmodel.ops.registry import work_of
-from tests.ops.nodes import node
+from tests.ops.nodes import holding, node, really_run
 
-ort = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxruntime")
 
 
 def f(*shape):
@@ -121,34 +119,10 @@ CASES = [
 ]
 
 
-def run(domain, op, operands, count, attrs):
-    feeds = {f"x{index}": array for index, array in enumerate(operands) if array is not None}
-    inputs = [f"x{index}" if array is not None else "" for index, array in enumerate(operands)]
-    outputs = [f"y{index}" for index in range(count)]
-    graph = helper.make_graph(
-        [helper.make_node(op, inputs, outputs, domain=domain, **attrs)],
-        op,
-        [
-            helper.make_tensor_value_info(n, numpy_helper.from_array(a).data_type, a.shape)
-            for n, a in feeds.items()
-        ],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-    )
-    opsets = [
-        helper.make_opsetid("", 9 if op in ("ImageScaler", "Crop") else 17),
-        helper.make_opsetid("com.microsoft", 1),
-    ]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    return ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(
-        None, feeds
-    )
-
-
 @pytest.mark.parametrize(("op", "operands", "count", "attrs"), CASES, ids=[case[0] for case in CASES])
 def test_shapes_and_types(op, operands, count, attrs):
     domain, op = ("", op[1:]) if op.startswith(".") else ("com.microsoft", op)
-    tensors = [None if a is None else stored_tensor(a.dtype.name, a.shape, a) for a in operands]
-    ours = node(f"{domain}.{op}", *tensors, outputs=count, **attrs)
-    real = run(domain, op, operands, count, attrs)
+    ours = node(f"{domain}.{op}", *holding(operands), outputs=count, **attrs)
+    real = really_run(f"{domain}.{op}", operands, count, attrs, 9 if op in ("ImageScaler", "Crop") else 17)
     assert [(t.dtype, t.shape) for t in ours.outputs] == [(a.dtype.name, a.shape) for a in real]
     assert not work_of(ours).caveats
