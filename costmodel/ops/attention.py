@@ -1,10 +1,11 @@
-"""Fused attention in its forms, and rotary embeddings."""
+"""Fused attention in its dense forms."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 from typing import Any
 
-from costmodel.common.caveats import Caveat, Reason
+from costmodel.common.caveats import Caveat
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
 from costmodel.ir.work import Attention, Gemm, Kind, Trait, Work
@@ -15,7 +16,9 @@ from costmodel.ops.attention_sizes import (
     multi_head_sizes,
     packed_sizes,
     projected_sizes,
+    ragged,
     standard_sizes,
+    with_mean_keys,
 )
 from costmodel.ops.counting import (
     DEQUANTIZE,
@@ -23,20 +26,16 @@ from costmodel.ops.counting import (
     SOFTMAX,
     Ops,
     bytes_of,
-    contrib,
     rough,
-    same_shape,
-    share,
     traits_where,
+    unless_known,
     work,
 )
+from costmodel.ops.positions import ROTATE, table_rows_read
 from costmodel.ops.rules import NeedsValue, rule, shape_rule
 
-#: Two multiplies and an add for each rotated element.
-_ROTATE = Ops(3)
 
-
-def _attending(
+def attending(
     node: Node,
     sizes: HeadSizes,
     causal: bool,
@@ -52,7 +51,7 @@ def _attending(
     if node.attrs.get("softcap"):
         each_score = each_score.plus(Ops(2, 1))
     if Trait.ROTARY in traits:
-        extra = extra.plus(_ROTATE.times(batch * queries * (heads + kv_heads) * head_size))
+        extra = extra.plus(ROTATE.times(batch * queries * (heads + kv_heads) * head_size))
     return work(
         node,
         Kind.ATTENTION,
@@ -65,31 +64,38 @@ def _attending(
     )
 
 
-def _windowed(sizes: HeadSizes, window: int) -> HeadSizes:
+def windowed(sizes: HeadSizes, window: int) -> HeadSizes:
     """Without the keys that lie before every query's sliding window."""
     if window <= 0:
         return sizes
     return sizes._replace(keys=min(sizes.keys, window + sizes.queries - 1))
 
 
-def _window_caveats(node: Node, sizes: HeadSizes, window: int) -> tuple[Caveat, ...]:
+def window_caveats(node: Node, sizes: HeadSizes, window: int) -> tuple[Caveat, ...]:
     """Past twice the window, a kernel skips far more than the causal half that time models allow for."""
     if not 0 < 2 * window < sizes.queries:
         return ()
     return rough(node, f"is counted as if each query saw all earlier keys, not only its window of {window}")
 
 
-def _fill_caveats(node: Node, operand: int) -> tuple[Caveat, ...]:
-    filled = node.optional(operand)
-    if filled is None or filled.value is not None:
-        return ()
-    detail = f"{node.op} is counted with its preallocated cache full"
-    return (Caveat(Reason.APPROXIMATE_WORK, detail, "give its past_sequence_length tensor in values="),)
+def fill_caveats(node: Node, operand: int, name: str = "past_sequence_length") -> tuple[Caveat, ...]:
+    return unless_known(node, operand, name, "is counted with its preallocated cache full")
 
 
-def _padding_caveats(node: Node, sizes: HeadSizes) -> tuple[Caveat, ...]:
-    is_padded = node.op.startswith("Packed") and node.input(0).shape[0] < sizes.batch * sizes.queries
-    return rough(node, "is counted as if every sequence had the full length") if is_padded else ()
+def _unpadded(node: Node, sizes: HeadSizes, operand: int) -> tuple[HeadSizes, tuple[Caveat, ...]]:
+    """The sizes of packed sequences, whose running total of lengths is `operand`."""
+    if node.input(0).shape[0] >= sizes.batch * sizes.queries:
+        return sizes, ()
+    if starts := node.ints(operand):
+        return ragged(sizes, [(end - start,) * 2 for start, end in pairwise(starts)]), ()
+    assumption = "is counted as if every sequence had the full length"
+    return sizes, unless_known(node, operand, "cumulative_sequence_length", assumption)
+
+
+def head_norms(node: Node, sizes: HeadSizes, operand: int) -> Ops:
+    """RMS norms of the queries and new keys, if their weights are there."""
+    rows = sizes.batch * (sizes.heads * sizes.queries + sizes.kv_heads * sizes.new_keys)
+    return Ops(4 * sizes.head_size, 1).times(rows if node.optional(operand) else 0)
 
 
 def _outputs(sizes: HeadSizes, dtype: str, cached: int, cache_dtype: str) -> list[Tensor]:
@@ -115,12 +121,37 @@ def standard_attention_shapes(node: Node) -> Sequence[Tensor]:
 
 @rule("Attention")
 def attention(node: Node) -> Work:
-    window = node.attrs.get("left_window_size", -1) + 1
-    sizes = _windowed(standard_sizes(node), window)
-    traits = traits_where({Trait.MASK: node.optional(3), Trait.KV_CACHE: node.optional(4)})
-    return _attending(
-        node, sizes, bool(node.attrs.get("is_causal")), traits, caveats=_window_caveats(node, sizes, window)
+    """With `nonpad_kv_seqlen`, the keys and values are a preallocated cache, and so many are in use."""
+    whole, causal = standard_sizes(node), bool(node.attrs.get("is_causal"))
+    sizes, caveats = _banded(node, with_mean_keys(whole, node.ints(6)), causal)
+    # Without a past there is nothing to copy, so keys that no query sees are not read.
+    in_use = (1, 2, 3) if sizes.keys < whole.keys and not node.optional(4) else ()
+    tables = {index: table for index in in_use if (table := node.optional(index))}
+    reads = {index: min(t.bytes * sizes.keys // whole.keys, t.bytes) for index, t in tables.items()}
+    traits = traits_where(
+        {Trait.MASK: node.optional(3), Trait.KV_CACHE: node.optional(4) or node.optional(6)}
     )
+    caveats += fill_caveats(node, 6, "nonpad_kv_seqlen")
+    return attending(node, sizes, causal, traits, partial=reads, caveats=caveats)
+
+
+def _banded(node: Node, sizes: HeadSizes, causal: bool) -> tuple[HeadSizes, tuple[Caveat, ...]]:
+    """Without the keys that are outside every query's window, on either side."""
+    left, right = (node.attrs.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    if left < 0 and right < 0:
+        return sizes, ()
+    # The first query's place among the keys.
+    offset = sizes.keys - (sizes.queries if node.optional(6) else sizes.new_keys)
+    right = 0 if causal else right
+    first = max(offset - left, 0) if left >= 0 else 0
+    end = min(offset + sizes.queries + right, sizes.keys) if right >= 0 else sizes.keys
+    sizes = sizes._replace(keys=max(end - first, 0))
+    if causal:
+        return sizes, window_caveats(node, sizes, left + 1)
+    narrow = any(0 <= 2 * side < sizes.queries for side in (left, right))
+    return sizes, rough(
+        node, "is counted as if each query saw all keys, not only its window"
+    ) if narrow else ()
 
 
 @shape_rule("com.microsoft.Attention", "com.microsoft.QAttention", "com.microsoft.DecoderMaskedSelfAttention")
@@ -150,8 +181,13 @@ def projected_attention(node: Node) -> Work:
             Trait.QUANTIZED: quantized,
         }
     )
-    dtype = node.outputs[0].dtype
-    return _attending(
+    dtype, traffic = node.outputs[0].dtype, {}
+    sizes, caveats = (
+        _unpadded(node, sizes, 4) if packed else (sizes, () if quantized else fill_caveats(node, 6))
+    )
+    if not (quantized or packed) and node.optional(6):
+        traffic = shared_cache(node, sizes, 4, count=1)
+    return attending(
         node,
         sizes,
         bool(node.attrs.get("unidirectional")),
@@ -161,7 +197,8 @@ def projected_attention(node: Node) -> Work:
         dtype=dtype,
         weight_dtype="int8" if quantized else None,
         workspace_bytes=bytes_of(projected, dtype),
-        caveats=() if quantized else _fill_caveats(node, 6) + _padding_caveats(node, sizes),
+        caveats=caveats,
+        **traffic,
     )
 
 
@@ -178,9 +215,9 @@ def multi_head_attention(node: Node) -> Work:
         {Trait.BIAS: bias, Trait.MASK: node.optional(4) or node.optional(5), Trait.KV_CACHE: node.optional(6)}
     )
     causal = bool(node.attrs.get("unidirectional"))
-    sizes, caveats = multi_head_sizes(node), _fill_caveats(node, 8)
-    cache = _shared_cache(node, sizes, 6) if node.optional(8) else {}
-    return _attending(node, sizes, causal, traits, _biasing(node, 3), caveats=caveats, **cache)
+    sizes, caveats = multi_head_sizes(node), fill_caveats(node, 8)
+    cache = shared_cache(node, sizes, 6) if node.optional(8) else {}
+    return attending(node, sizes, causal, traits, _biasing(node, 3), caveats=caveats, **cache)
 
 
 @shape_rule("com.microsoft.DecoderMaskedMultiHeadAttention")
@@ -193,9 +230,9 @@ def decoder_masked_attention_shapes(node: Node) -> Sequence[Tensor]:
 def decoder_masked_attention(node: Node) -> Work:
     mask = node.optional(3) or node.optional(4)
     traits = traits_where({Trait.BIAS: node.optional(10), Trait.MASK: mask, Trait.KV_CACHE: node.optional(5)})
-    sizes, caveats = decoder_masked_sizes(node), _fill_caveats(node, 7)
-    cache = _shared_cache(node, sizes, 5) if node.optional(7) else {}
-    return _attending(node, sizes, False, traits, _biasing(node, 10), caveats=caveats, **cache)
+    sizes, caveats = decoder_masked_sizes(node), fill_caveats(node, 7)
+    cache = shared_cache(node, sizes, 5) if node.optional(7) else {}
+    return attending(node, sizes, False, traits, _biasing(node, 10), caveats=caveats, **cache)
 
 
 @shape_rule("com.microsoft.PackedAttention", "com.microsoft.PackedMultiHeadAttention")
@@ -207,11 +244,9 @@ def packed_attention_shapes(node: Node) -> Sequence[Tensor]:
 
 @rule("com.microsoft.PackedMultiHeadAttention")
 def packed_attention(node: Node) -> Work:
-    sizes, traits = (
-        packed_sizes(node),
-        traits_where({Trait.BIAS: node.optional(3), Trait.MASK: node.optional(6)}),
-    )
-    return _attending(node, sizes, False, traits, _biasing(node, 3), caveats=_padding_caveats(node, sizes))
+    sizes, caveats = _unpadded(node, packed_sizes(node), 5)
+    traits = traits_where({Trait.BIAS: node.optional(3), Trait.MASK: node.optional(6)})
+    return attending(node, sizes, False, traits, _biasing(node, 3), caveats=caveats)
 
 
 def _biasing(node: Node, bias: int) -> Ops:
@@ -219,16 +254,16 @@ def _biasing(node: Node, bias: int) -> Ops:
     return Ops(sum(operand.size for operand in node.inputs[:3] if operand) if node.optional(bias) else 0)
 
 
-def _shared_cache(node: Node, sizes: HeadSizes, keys: int) -> dict[str, Any]:
-    """The traffic where the present is the past's own buffer, operands `keys` and the next.
+def shared_cache(node: Node, sizes: HeadSizes, keys: int, count: int = 2) -> dict[str, Any]:
+    """The traffic where the present is the past's own buffer, `count` operands from `keys` on.
 
     Only the places in use are read, and only the new tokens are written.
     """
     past = node.optional(keys)
-    token = past.bytes // max(past.shape[2], 1) if past else 0
+    token = past.bytes // max(past.shape[-2], 1) if past else 0
     writes = [output.bytes for output in node.outputs]
-    writes[1:3] = [token * sizes.new_keys for _ in writes[1:3]]
-    reads = dict.fromkeys((keys, keys + 1), token * max(sizes.keys - sizes.new_keys, 0))
+    writes[1 : 1 + count] = [token * sizes.new_keys for _ in writes[1 : 1 + count]]
+    reads = dict.fromkeys(range(keys, keys + count), token * max(sizes.keys - sizes.new_keys, 0))
     return {"partial": reads, "writes": tuple(writes)} if past else {}
 
 
@@ -249,47 +284,18 @@ def group_query_attention_shapes(node: Node) -> Sequence[Tensor]:
 
 @rule("com.microsoft.GroupQueryAttention")
 def group_query_attention(node: Node) -> Work:
-    """A past as long as the present is the same buffer."""
+    """A past as long as the present is the same buffer. `seqlens_k` is each sequence's length, less one."""
     whole, window = group_query_sizes(node), node.attrs.get("local_window_size", -1)
-    sizes, past = _windowed(whole, window), node.optional(3)
-    traffic = _shared_cache(node, sizes, 3) if past and past.shape[2] >= whole.keys else {}
-    traffic["partial"] = traffic.get("partial", {}) | _cache_rows_read(node, (7, 8), sizes.queries)
+    in_use = with_mean_keys(whole, [last + 1 for last in node.ints(5) or ()])
+    sizes, past = windowed(in_use, window), node.optional(3)
+    in_place = past and (past.shape[2] >= whole.keys or node.attrs.get("sliding_window_cache"))
+    traffic = shared_cache(node, sizes, 3) if in_place else {}
+    traffic["partial"] = traffic.get("partial", {}) | table_rows_read(node, (7, 8), sizes.queries)
     traits = traits_where(
         {Trait.KV_CACHE: past, Trait.ROTARY: node.attrs.get("do_rotary"), Trait.MASK: node.optional(10)}
     )
     causal = bool(node.attrs.get("causal", 1))
-    return _attending(node, sizes, causal, traits, caveats=_window_caveats(node, sizes, window), **traffic)
-
-
-def _cache_rows_read(node: Node, caches: Sequence[int], positions: int) -> dict[int, int]:
-    """A table of sines or cosines is read only at the tokens' positions."""
-    tables = {index: table for index in caches if (table := node.optional(index))}
-    return {i: min(t.bytes, share(t, positions * t.shape[-1])) for i, t in tables.items()}
-
-
-shape_rule(*contrib("RotaryEmbedding MRotaryEmbedding"))(same_shape)
-
-
-@rule("RotaryEmbedding", "com.microsoft.RotaryEmbedding", "com.microsoft.MRotaryEmbedding")
-def rotary_embedding(node: Node) -> Work:
-    source = node.input(0)
-    caches = (2, 3) if node.domain else (1, 2)
-    reads = _cache_rows_read(node, caches, source.shape[0] * source.shape[-2])
-    row = node.input(caches[0]).shape[-1]
-    ops = _ROTATE.times(source.size)
-    return work(node, Kind.ELEMENTWISE, ops, partial=reads, row=row, traits=[Trait.BROADCAST, Trait.ROTARY])
-
-
-@shape_rule("com.microsoft.RelativePositionBias")
-def relative_position_bias_shapes(node: Node) -> Sequence[Tensor]:
-    table, queries, keys = node.input(0), node.ints(1), node.ints(2)
-    outputs = [tensor(table.dtype, (1, table.shape[1], *(queries or (1,)), *(keys or (1,))))]
-    if not (queries and keys):
-        raise NeedsValue(outputs)
-    return outputs
-
-
-@rule("com.microsoft.RelativePositionBias")
-def relative_position_bias(node: Node) -> Work:
-    """A distance, its logarithmic bucket, and a look-up."""
-    return work(node, Kind.GATHER, Ops(4, 1).times(node.outputs[0].size), row=1)
+    caveats = window_caveats(node, sizes, window)
+    if node.optional(16):  # with `query_seqlens`, the total length is only a bound
+        caveats += fill_caveats(node, 5, "seqlens_k")
+    return attending(node, sizes, causal, traits, head_norms(node, sizes, 14), caveats=caveats, **traffic)

@@ -1,5 +1,6 @@
 """The sizes of fused attention in each of its forms."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from costmodel.ir.node import Node
@@ -18,7 +19,7 @@ class HeadSizes(NamedTuple):
     value_size: int
 
 
-def _per_head(width: int, heads: int) -> int:
+def per_head(width: int, heads: int) -> int:
     if heads < 1 or width % heads:
         raise ValueError(f"a width of {width} cannot be split into {heads} heads")
     return width // heads
@@ -30,7 +31,7 @@ def _as_heads(operand: Tensor, heads: int) -> tuple[int, int, int]:
         return operand.shape[1], operand.shape[2], operand.shape[3]
     if len(operand.shape) != 3:
         raise ValueError(f"attention needs operands of rank 3 or 4, not {list(operand.shape)}")
-    return heads, operand.shape[1], _per_head(operand.shape[2], heads)
+    return heads, operand.shape[1], per_head(operand.shape[2], heads)
 
 
 def _separate(node: Node, heads: int, kv_heads: int) -> HeadSizes:
@@ -64,6 +65,22 @@ def _with_past(sizes: HeadSizes, past: Tensor | None, filled: Tensor | None = No
     return sizes._replace(keys=past.shape[-2] if known is None else sizes.new_keys + int(known.max()))
 
 
+def with_mean_keys(sizes: HeadSizes, lengths: Sequence[int] | None) -> HeadSizes:
+    """Each sequence attends to so many keys, where that is known. Kernels skip the rest."""
+    if not lengths:
+        return sizes
+    total = sum(min(max(length, 0), sizes.keys) for length in lengths)
+    return sizes._replace(keys=-(-total // len(lengths)))
+
+
+def ragged(sizes: HeadSizes, lengths: Sequence[tuple[int, int]]) -> HeadSizes:
+    """Sequences of unlike (queries, keys), as like ones with about as many queries and scores."""
+    active = [(queries, keys) for queries, keys in lengths if queries > 0] or [(0, 0)]
+    queries = round(sum(queries for queries, _ in active) / len(active))
+    keys = round(sum(queries * keys for queries, keys in active) / max(queries * len(active), 1))
+    return sizes._replace(batch=len(active), queries=queries, new_keys=queries, keys=keys)
+
+
 def standard_sizes(node: Node) -> HeadSizes:
     sizes = _separate(node, node.attrs.get("q_num_heads", 0), node.attrs.get("kv_num_heads", 0))
     return _with_past(sizes, node.optional(4))
@@ -78,7 +95,7 @@ def projected_sizes(node: Node) -> HeadSizes:
     heads = node.attrs["num_heads"]
     query, _, value = node.attrs.get("qkv_hidden_sizes") or (stacked // 3,) * 3
     sizes = HeadSizes(
-        batch, heads, heads, length, length, length, *(_per_head(w, heads) for w in (query, value))
+        batch, heads, heads, length, length, length, *(per_head(w, heads) for w in (query, value))
     )
     if node.op == "QAttention":
         return _with_past(sizes, node.optional(8))
@@ -106,12 +123,12 @@ def packed_sizes(node: Node) -> HeadSizes:
     """Tokens without padding. The products are sized by the padded batch, which is their upper bound."""
     heads, query, (batch, length) = node.attrs["num_heads"], node.input(0), node.input(4).shape
     widths = [query.shape[-1], (node.optional(2) or query).shape[-1]]
-    size, value_size = widths if len(query.shape) == 4 else (_per_head(width, heads) for width in widths)
+    size, value_size = widths if len(query.shape) == 4 else (per_head(width, heads) for width in widths)
     return HeadSizes(batch, heads, heads, length, length, length, size, value_size)
 
 
-def group_query_sizes(node: Node) -> HeadSizes:
+def group_query_sizes(node: Node, total_operand: int = 6) -> HeadSizes:
     heads, kv_heads = node.attrs["num_heads"], node.attrs["kv_num_heads"]
     sizes = (_separate if node.optional(1) else _stacked)(node, heads, kv_heads)
-    sizes, total = _with_past(sizes, node.optional(3)), node.ints(6)
+    sizes, total = _with_past(sizes, node.optional(3)), node.ints(total_operand)
     return sizes._replace(keys=total[0]) if total else sizes

@@ -118,8 +118,9 @@ def share(table: Tensor, elements: int) -> int:
 
 def fused_activation(node: Node) -> Ops:
     """The cost of the activation that a fused contrib operator names."""
-    name = node.attrs.get("activation")
-    return ACTIVATIONS.get(name, Ops(1)) if name else Ops()
+    name = node.attrs.get("activation") or "NONE"
+    others = {"NONE": NO_OPS, "GELU": TANH_GELU, "Softmax": SOFTMAX}
+    return (ACTIVATIONS | others).get(name, Ops(1))
 
 
 def axis_of(node: Node, default: int) -> int:
@@ -153,6 +154,14 @@ def rough(node: Node, why: str) -> tuple[Caveat, ...]:
     """The caveat of a count that shapes alone do not settle."""
     fix = f"rules={{{node.op!r}: lambda node: OpCost(...)}}"
     return (Caveat(Reason.APPROXIMATE_WORK, f"{node.op} {why}", fix),)
+
+
+def unless_known(node: Node, operand: int, name: str, assumption: str) -> tuple[Caveat, ...]:
+    """The caveat of a count that follows the value of an optional operand, where that value is data."""
+    steering = node.optional(operand)
+    if steering is None or steering.value is not None:
+        return ()
+    return (Caveat(Reason.APPROXIMATE_WORK, f"{node.op} {assumption}", f"give its {name} tensor in values="),)
 
 
 def same_shape(node: Node) -> Sequence[Tensor]:

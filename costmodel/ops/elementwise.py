@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from costmodel.common.caveats import Caveat
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor, tensor
 from costmodel.ir.work import Kind, Trait, Work
@@ -17,6 +18,7 @@ from costmodel.ops.counting import (
     first_only,
     same_shape,
     traits_where,
+    unless_known,
     work,
 )
 from costmodel.ops.movement import view
@@ -34,7 +36,7 @@ _ADD = Ops(1)
 _PER_ELEMENT = {
     **dict.fromkeys(_SIMPLE.split(), Ops(1)),
     **dict.fromkeys(_SPECIAL.split(), Ops(0, 1)),
-    **{op: ops for op, ops in ACTIVATIONS.items() if op != "Gelu"},
+    **{op: ops for op, ops in ACTIVATIONS.items() if op not in ("Gelu", "Clip")},
     "Div": Ops(1),
     "Scale": Ops(1),
     "Affine": Ops(2),
@@ -42,6 +44,8 @@ _PER_ELEMENT = {
     "ScaledTanh": Ops(2, 1),
     "ParametricSoftplus": Ops(3, 2),
     "SwiGLU": ACTIVATIONS["Swish"].plus(_ADD),
+    "com.microsoft.SwiGLU": ACTIVATIONS["Swish"].plus(_ADD),
+    **dict.fromkeys(contrib("ComplexMul ComplexMulConj"), Ops(3)),
     "com.microsoft.Gelu": ACTIVATIONS["Gelu"],
     "com.microsoft.BiasGelu": ACTIVATIONS["Gelu"].plus(_ADD),
     "com.microsoft.QuickGelu": Ops(4, 1),
@@ -121,6 +125,13 @@ def fixed_cost(node: Node) -> Work:
     return mapping(node, _PER_ELEMENT[node.qualified_op])
 
 
+@rule("Clip")
+def clip(node: Node) -> Work:
+    """The bounds are settings, whether they come as attributes or as operands."""
+    source = node.input(0)
+    return mapping(node, ACTIVATIONS["Clip"], [source], partial=first_only(node, source.bytes))
+
+
 @rule("Where")
 def where(node: Node) -> Work:
     return mapping(node, Ops(1), dtype=node.outputs[0].dtype)
@@ -176,7 +187,61 @@ def dropout(node: Node) -> Work:
     """Nothing at inference; in training mode a draw, a compare and a multiply."""
     if node.ints(2) == (1,):
         return mapping(node, Ops(2, 1), [node.input(0)])
-    return view(node)
+    return view(node)._replace(caveats=_inference_assumed(node, 2))
+
+
+def _inference_assumed(node: Node, mode: int) -> tuple[Caveat, ...]:
+    return unless_known(node, mode, "training_mode", "is counted as at inference")
+
+
+@shape_rule("com.microsoft.BiasDropout")
+def bias_dropout_shapes(node: Node) -> Sequence[Tensor]:
+    return [*same_shape(node), tensor("bool", node.input(0).shape)]
+
+
+@rule("com.microsoft.BiasDropout")
+def bias_dropout(node: Node) -> Work:
+    each = Ops(1 + bool(node.optional(2))).plus(Ops(2, 1).times(node.ints(4) == (1,)))
+    return mapping(node, each, node.inputs[:3], caveats=_inference_assumed(node, 4))
+
+
+shape_rule("com.microsoft.GatedAdd")(same_shape)
+
+
+@rule("com.microsoft.GatedAdd")
+def gated_add(node: Node) -> Work:
+    """x + y * gate, with one gate a row. Given a weight, that gate is the sigmoid of a dot product."""
+    source, gate = node.input(0), node.input(2)
+    if gate.shape[:-1] != source.shape[:-1]:
+        raise ValueError(f"its gate {list(gate.shape)} does not fit its input {list(source.shape)}")
+    gates = tensor(gate.dtype, (*gate.shape[:-1], 1))
+    added = mapping(node, Ops(2), [source, node.input(1), gates])
+    if node.optional(3) is None:
+        return added
+    ops = ACTIVATIONS["Sigmoid"].times(gates.size).plus(Ops(2 * gate.size + added.simple_ops))
+    return added._replace(simple_ops=ops.simple, special_ops=ops.special)
+
+
+@shape_rule("com.microsoft.LinearAttentionGate")
+def linear_attention_gate_shapes(node: Node) -> Sequence[Tensor]:
+    """The decay, and the update rate."""
+    return [*same_shape(node)] * 2
+
+
+@rule("com.microsoft.LinearAttentionGate")
+def linear_attention_gate(node: Node) -> Work:
+    rate = ACTIVATIONS["Sigmoid"].times(len(node.outputs) - 1)
+    return mapping(node, ACTIVATIONS["Softplus"].plus(Ops(2)).plus(rate))
+
+
+@shape_rule("com.microsoft.SwiGLU")
+def swiglu_shapes(node: Node) -> Sequence[Tensor]:
+    return same_shape(node) if node.optional(1) else halved_shapes(node)
+
+
+@shape_rule(*contrib("ComplexMul ComplexMulConj"))
+def complex_product_shapes(node: Node) -> Sequence[Tensor]:
+    return [tensor(node.input(0).dtype, broadcast(node.input(0).shape, node.input(1).shape))]
 
 
 @shape_rule("com.microsoft.QuantizeLinear")

@@ -20,9 +20,15 @@ def _gathering(node: Node, row: int) -> Work:
     )
 
 
-@rule("Gather")
+@rule("Gather", "com.microsoft.TorchEmbedding")
 def gather(node: Node) -> Work:
     return _gathering(node, prod(node.input(0).shape[axis_of(node, 0) + 1 :]))
+
+
+@shape_rule("com.microsoft.TorchEmbedding")
+def embedding_shapes(node: Node) -> Sequence[Tensor]:
+    table = node.input(0)
+    return [tensor(table.dtype, node.input(1).shape + table.shape[1:])]
 
 
 @rule("GatherElements")
@@ -30,7 +36,13 @@ def gather_elements(node: Node) -> Work:
     return _gathering(node, 1)
 
 
-@rule("GatherND")
+@shape_rule("com.microsoft.GatherND")
+def gather_nd_shapes(node: Node) -> Sequence[Tensor]:
+    table, (*picked, indexed) = node.input(0), node.input(1).shape
+    return [tensor(table.dtype, (*picked, *table.shape[indexed:]))]
+
+
+@rule("GatherND", "com.microsoft.GatherND")
 def gather_nd(node: Node) -> Work:
     indexed = node.attrs.get("batch_dims", 0) + node.input(1).shape[-1]
     return _gathering(node, prod(node.input(0).shape[indexed:]))
@@ -87,6 +99,18 @@ def scatter(node: Node) -> Work:
     return work(
         node, Kind.GATHER, Ops(updates.size * combining), row=row, in_place=True, traits=[Trait.SCATTER]
     )
+
+
+@shape_rule("com.microsoft.NGramRepeatBlock")
+def blocked_scores_shapes(node: Node) -> Sequence[Tensor]:
+    return [tensor(node.input(1).dtype, node.input(1).shape)]
+
+
+@rule("com.microsoft.NGramRepeatBlock")
+def block_repeats(node: Node) -> Work:
+    """Compares each run of tokens with the last one, and strikes scores out of a copy."""
+    compares = Ops(node.input(0).size * node.attrs["ngram_size"])
+    return work(node, Kind.COPY, compares, dtype=node.input(1).dtype, in_place=True)
 
 
 @rule("TensorScatter")

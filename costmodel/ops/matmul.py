@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from costmodel.common.caveats import Caveat
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import NAMES, Shape, Tensor, tensor
 from costmodel.ir.work import Gemm, Kind, Trait, Work
@@ -13,7 +12,6 @@ from costmodel.ops.counting import (
     DEQUANTIZE,
     NO_OPS,
     QUANTIZE,
-    SOFTMAX,
     TANH_GELU,
     Ops,
     broadcast,
@@ -110,7 +108,10 @@ def float8_product_shapes(node: Node) -> Sequence[Tensor]:
 @rule("MatMul", "Gemm", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")
 @rule("com.microsoft.TransposeMatMul", "com.microsoft.FusedMatMulActivation", "com.microsoft.GemmFloat8")
 def matmul(node: Node) -> Work:
-    return _product(node, node.input(1), node.optional(2))
+    if node.attrs.get("beta") == 0:
+        return _product(node, node.input(1), partial={2: 0})
+    scaled_bias = node.optional(2) is not None and node.attrs.get("beta", 1) != 1
+    return _product(node, node.input(1), node.optional(2), Ops(int(scaled_bias)))
 
 
 @rule("com.microsoft.GemmFastGelu")
@@ -165,89 +166,85 @@ def dynamic_quantize_matmul(node: Node) -> Work:
     return product._replace(simple_ops=product.simple_ops + quantising.simple, workspace_bytes=size)
 
 
-@shape_rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
+def _unpacked(node: Node) -> Shape:
+    """The [k, n] matrix that a packed weight stands for."""
+    if node.op.startswith("MatMulBlockQuantized"):
+        columns, stored = node.input(1).shape
+        return (2 * stored if "Fp4" in node.op else stored), columns
+    sizes = node.attrs["K"], node.attrs["N"]
+    return sizes if node.attrs.get("transB", 1) else sizes[::-1]
+
+
+@shape_rule(*contrib("MatMulNBits MatMulBnb4 MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight"))
 def packed_product_shapes(node: Node) -> Sequence[Tensor]:
     left = node.input(0)
-    return [tensor(left.dtype, product_shape(left.shape, (node.attrs["K"], node.attrs["N"])))]
+    return [tensor(left.dtype, product_shape(left.shape, _unpacked(node)))]
 
 
 @rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
 def packed_matmul(node: Node) -> Work:
     """Weights are widened on the fly, which time models price from `weight_dtype`."""
+    reordered = "is counted as if it had no g_idx, with which onnxruntime widens the whole weight on each run"
     return _product(
         node,
         node.input(1),
         node.optional(5),
-        traits=[
-            Trait.TRANSPOSED_B,
-            *traits_where({Trait.INT8_COMPUTE: node.attrs.get("accuracy_level") == 4}),
-        ],
-        gemms=(gemm_of(node.input(0).shape, (node.attrs["K"], node.attrs["N"])),),
+        traits=[*traits_where({Trait.TRANSPOSED_B: node.attrs.get("transB", 1)}), *int8_compute(node)],
+        gemms=(gemm_of(node.input(0).shape, _unpacked(node)),),
         weight_dtype=f"int{node.attrs.get('bits', 4)}",
+        caveats=rough(node, reordered) if node.optional(4) else (),
     )
 
 
-def _routed(node: Node, rows: int, experts: int, operands: Sequence[int]) -> tuple[int, dict[int, int]]:
-    """How many experts get any of `rows` dealt evenly, and so the bytes read of the per-expert `operands`."""
-    used = max(min(rows, experts), 1)
-    tables = [(index, node.optional(index)) for index in operands]
-    return used, {index: t.bytes * used // max(experts, 1) for index, t in tables if t}
+def int8_compute(node: Node) -> list[Trait]:
+    return traits_where({Trait.INT8_COMPUTE: node.attrs.get("accuracy_level") == 4})
 
 
-def _expert_gemms(rows: int, used: int, n: int, k: int) -> tuple[Gemm, ...]:
-    each, fuller = divmod(rows, used)
-    return tuple(g for g in (Gemm(each + 1, n, k, fuller), Gemm(each, n, k, used - fuller)) if g.macs)
-
-
-def _routing_caveats(node: Node, tokens: int) -> tuple[Caveat, ...]:
-    return rough(node, "is assumed to spread its tokens evenly over the experts") if tokens > 1 else ()
-
-
-@rule("GroupedMatMul")
-def grouped_matmul(node: Node) -> Work:
-    """The MACs are exact; how many experts' weights are read depends on the routing."""
-    tokens, k = node.input(0).shape
-    rows, result = node.input(2).size, node.outputs[0]
-    used, reads = _routed(node, rows, node.input(1).shape[0], (1, 3))
-    biased = node.optional(3) is not None
-    return work(
+@rule(*contrib("MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight"))
+def block_scaled_matmul(node: Node) -> Work:
+    """The weights are widened to the activations' type, even where those are first rounded to float8."""
+    source, narrow = node.input(0), "Fp4" in node.op
+    product = _product(
         node,
-        Kind.GEMM,
-        Ops(result.size * biased),
-        partial=reads,
-        gemms=_expert_gemms(rows, used, result.shape[-1], k),
-        traits=traits_where({Trait.BIAS: biased, Trait.TRANSPOSED_B: node.attrs.get("transB")}),
-        caveats=_routing_caveats(node, tokens),
+        node.input(1),
+        node.optional(5 if narrow else 4),
+        traits=[Trait.TRANSPOSED_B],
+        gemms=(gemm_of(source.shape, _unpacked(node)),),
+        weight_dtype="float4e2m1" if narrow else "float8e4m3fn",
     )
+    rounding = QUANTIZE.plus(DEQUANTIZE).times(source.size if not narrow and node.optional(3) else 0)
+    return product._replace(simple_ops=product.simple_ops + rounding.simple)
 
 
-shape_rule(*contrib("MoE QMoE Inverse"))(same_shape)
+def _projection_widths(node: Node) -> list[int]:
+    return [node.attrs[name] for name in (("N", "N") if node.op.endswith("Mlp") else ("Nq", "Nkv", "Nkv"))]
 
 
-@rule("com.microsoft.MoE", "com.microsoft.QMoE")
-def mixture_of_experts(node: Node) -> Work:
-    """Each token goes through the MLPs of `k` experts."""
-    quantized = node.op == "QMoE"
-    layers = [node.optional(index) for index in ((2, 5, 8) if quantized else (2, 4, 6))]
-    tokens, experts = node.input(1).shape
-    hidden, rows = node.input(0).shape[-1], tokens * node.attrs.get("k", 1)
-    bits = node.attrs.get("expert_weight_bits", 4)
-    packing = [8 // node.attrs.get(f"fc{n}_expert_weight_bits", bits) if quantized else 1 for n in (1, 2, 3)]
-    up, down, gate = (
-        t.size * packed // (experts * hidden) if t else 0 for t, packed in zip(layers, packing, strict=True)
-    )
-    used, reads = _routed(node, rows, experts, range(2, 14 if quantized else 8))
-    shapes = [(up, hidden), (gate, hidden), (hidden, down)]
-    ops = ACTIVATIONS["Swish"].times(rows * down).plus(SOFTMAX.times(tokens * experts))
+@shape_rule(*contrib("MatMulNBitsMlp MatMulNBitsQkv"))
+def packed_projections_shapes(node: Node) -> Sequence[Tensor]:
+    """The last output is the input with its residual added."""
+    source, widths = node.input(0), _projection_widths(node)[node.op.endswith("Mlp") :]
+    shapes = [product_shape(source.shape, (node.attrs["K"], width)) for width in widths]
+    return [tensor(source.dtype, shape) for shape in (*shapes, source.shape)]
+
+
+@rule(*contrib("MatMulNBitsMlp MatMulNBitsQkv"))
+def packed_projections(node: Node) -> Work:
+    """A residual and an RMS norm, then projections that each have weights, scales and a bias."""
+    source, widths = node.input(0), _projection_widths(node)
+    stacked = gemm_of(source.shape, (node.attrs["K"], sum(widths)))
+    biased = sum(width for index, width in enumerate(widths) if node.optional(5 + 3 * index))
+    ops = Ops(source.size * (bool(node.optional(1)) + 4 * bool(node.optional(2))) + stacked.m * biased)
+    if gated := node.op.endswith("Mlp"):
+        ops = ops.plus(ACTIVATIONS["Swish"].plus(Ops(1)).times(node.outputs[0].size))
+    traits = traits_where({Trait.TRANSPOSED_B: True, Trait.BIAS: biased, Trait.ACTIVATION: gated})
+    packing = f"int{node.attrs.get('bits', 4)}"
     return work(
-        node,
-        Kind.GEMM,
-        ops.plus(Ops(2 * rows * hidden)),
-        partial=reads,
-        gemms=tuple(gemm for n, k in shapes for gemm in _expert_gemms(rows, used, n, k)),
-        weight_dtype=f"int{bits}" if quantized else None,
-        caveats=_routing_caveats(node, tokens),
+        node, Kind.GEMM, ops, gemms=(stacked,), weight_dtype=packing, traits=traits + int8_compute(node)
     )
+
+
+shape_rule("com.microsoft.Inverse")(same_shape)
 
 
 @rule("Det", "com.microsoft.Inverse")

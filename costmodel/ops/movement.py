@@ -250,6 +250,22 @@ def enlarge(node: Node) -> Work:
     return work(node, Kind.COPY, partial=read, row=contiguous_run(result.shape, source.shape))
 
 
+@shape_rule("com.microsoft.UnfoldTensor")
+def unfold_shapes(node: Node) -> Sequence[Tensor]:
+    source, size, step = node.input(0), node.attrs["size"], node.attrs.get("step", 1)
+    shape, axis = list(source.shape), checked_axis(node.attrs.get("dim", -1), source.shape)
+    if not 0 < size <= shape[axis] or step < 1:
+        raise ValueError(f"an axis of {shape[axis]} has no slices of size {size} at a step of {step}")
+    shape[axis] = (shape[axis] - size) // step + 1
+    return [tensor(source.dtype, (*shape, size))]
+
+
+@rule("com.microsoft.UnfoldTensor")
+def unfold(node: Node) -> Work:
+    """Finds each element's place on its own."""
+    return work(node, Kind.GATHER, partial={0: min(node.input(0).bytes, node.outputs[0].bytes)}, row=1)
+
+
 @rule("Expand")
 def expand(node: Node) -> Work:
     source, result = node.input(0), node.outputs[0]

@@ -55,7 +55,8 @@ def batch_norm(node: Node) -> Work:
     channels, plane = prod(source.shape[1:2]), prod(source.shape[2:])
     # Before opset 9, spatial=0 kept statistics for every position.
     _check_scale(node.input(1), channels, channels * plane)
-    if node.attrs.get("training_mode"):
+    # Before opset 14, asking for the running statistics is what turns training on.
+    if node.attrs.get("training_mode") or len(node.outputs) > 1:
         return _normalizing(node, source.shape[0] * plane, _STANDARDIZE + 1, [Trait.STRIDED])
     traits = [Trait.PER_CHANNEL, Trait.BROADCAST]
     row = plane if plane > 1 else channels

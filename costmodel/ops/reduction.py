@@ -19,6 +19,7 @@ from costmodel.ops.counting import (
     most_kept,
     rough,
     traits_where,
+    unless_known,
     work,
 )
 from costmodel.ops.onnx_reference import evaluate, is_computable
@@ -62,6 +63,8 @@ def reduce(node: Node) -> Work:
     source, results = node.input(0), node.outputs[0].size
     each_read, each_result = _REDUCTIONS[node.op]
     axes = node.attrs.get("axes") if node.domain else node.ints(1, "axes")
+    if not axes and node.attrs.get("noop_with_empty_axes") and (each_read, each_result) == (Ops(1), Ops()):
+        return work(node, Kind.COPY, partial=first_only(node, source.bytes))
     if node.op.startswith("Arg"):
         axes = (node.attrs.get("axis", 0),)
     return work(
@@ -91,6 +94,7 @@ def running_total(node: Node) -> Work:
         partial=first_only(node, source.bytes),
         row=extent(source.shape, checked_axis(axes[0], source.shape)),
         traits=traits_where({Trait.STRIDED: _lie_apart(source.shape, axes)}),
+        caveats=unless_known(node, 1, "axis", "is counted along its last axis"),
     )
 
 
@@ -101,7 +105,13 @@ def top_k(node: Node) -> Work:
     compares = source.size * max(log2_ceil(extent(node.outputs[0].shape, axis)), 1)
     row = extent(source.shape, axis)
     return work(
-        node, Kind.REDUCE, Ops(compares), elements=source.size, row=row, traits=[Trait.MAX, Trait.SORT]
+        node,
+        Kind.REDUCE,
+        Ops(compares),
+        partial=first_only(node, source.bytes),
+        elements=source.size,
+        row=row,
+        traits=[Trait.MAX, Trait.SORT],
     )
 
 
@@ -165,3 +175,19 @@ def multinomial(node: Node) -> Work:
     draws = Ops(log2_ceil(logits.shape[-1]), 1).times(node.outputs[0].size)
     ops = SOFTMAX.times(logits.size).plus(draws)
     return work(node, Kind.SOFTMAX, ops, elements=logits.size, row=logits.shape[-1])
+
+
+@shape_rule("com.microsoft.DynamicTimeWarping")
+def time_warping_shapes(node: Node) -> list[Tensor]:
+    """The path is no longer than one that never goes diagonally."""
+    rows, columns = node.input(0).shape[-2:]
+    raise NeedsValue([tensor("int32", (2, max(rows + columns - 1, 0)))])
+
+
+@rule("com.microsoft.DynamicTimeWarping")
+def time_warping(node: Node) -> Work:
+    """Each cell adds its cost to the least of three neighbours, and keeps that sum and its choice."""
+    cells = node.input(0).size
+    return work(
+        node, Kind.OTHER, Ops(3 * cells), elements=cells, workspace_bytes=5 * cells, traits=[Trait.SERIAL]
+    )

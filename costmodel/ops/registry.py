@@ -9,16 +9,20 @@ from costmodel.ops import (  # noqa: F401
     convolution,
     einsum,
     elementwise,
+    experts,
     indexing,
     matmul,
     movement,
     normalization,
+    ordered_int8,
     pooling,
+    positions,
     recurrent,
     reduction,
     sampling,
     sequences,
     signal,
+    sparse_attention,
 )
 from costmodel.ops.counting import work
 from costmodel.ops.rules import RULES, SHAPE_RULES

@@ -13,8 +13,8 @@ RULES: dict[str, Rule] = {}
 #: Raises ValueError where the operands contradict each other, and NeedsValue where a size is data.
 ShapeRule = Callable[[Node], Sequence[Tensor]]
 SHAPE_RULES: dict[str, ShapeRule] = {}
-#: The outputs' shape, where onnx's inference can differ from what runtimes compute. It is given onnx's answer,
-#: and only nodes that onnx accepted and whose shape operands are known.
+#: The outputs' shape, where onnx's inference can differ from what runtimes compute. It is given onnx's
+#: answer, and only nodes that onnx accepted and whose shape operands are known.
 ShapeCorrection = Callable[[Node, Shape], Shape]
 SHAPE_CORRECTIONS: dict[str, ShapeCorrection] = {}
 

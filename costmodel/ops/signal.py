@@ -1,7 +1,9 @@
 """Fourier transforms, windows and filter banks."""
 
+from math import prod
+
 from costmodel.ir.node import Node
-from costmodel.ir.tensor import Tensor, tensor
+from costmodel.ir.tensor import INDEX_TYPES, Tensor, tensor
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import Ops, checked_axis, first_only, log2_ceil, work
 from costmodel.ops.rules import NeedsValue, rule, shape_rule
@@ -21,7 +23,8 @@ def _transforms(node: Node, count: int, length: int) -> Work:
         operations = 3 * 5 * stages << stages
     else:
         operations = 5 * length * log2_ceil(length)
-    return work(node, Kind.OTHER, Ops(count * operations), row=length)
+    settings = {index: 0 for index, t in enumerate(node.inputs) if t and t.dtype in INDEX_TYPES}
+    return work(node, Kind.OTHER, Ops(count * operations), partial=settings, row=length)
 
 
 @rule("DFT")
@@ -54,6 +57,25 @@ def stft(node: Node) -> Work:
     from_bins = 2 * (bins - 1) if node.attrs.get("onesided", 1) else bins
     length = window.size if window else (node.ints(3) or (from_bins,))[0]
     return _transforms(node, batch * frames, length)
+
+
+@shape_rule("com.microsoft.Rfft")
+def real_transform_shapes(node: Node) -> list[Tensor]:
+    *leading, length = node.input(0).shape
+    return [tensor(node.input(0).dtype, (*leading, length // 2 + 1, 2))]
+
+
+@shape_rule("com.microsoft.Irfft")
+def inverse_real_transform_shapes(node: Node) -> list[Tensor]:
+    *leading, bins, _ = node.input(0).shape
+    return [tensor(node.input(0).dtype, (*leading, 2 * (bins - 1)))]
+
+
+@rule("com.microsoft.Rfft", "com.microsoft.Irfft")
+def real_transform(node: Node) -> Work:
+    signal = node.input(0) if node.op == "Rfft" else node.outputs[0]
+    axes = node.attrs.get("signal_ndim", 1)
+    return _transforms(node, prod(signal.shape[:-axes]), prod(signal.shape[-axes:]))
 
 
 @rule(*_GENERATED)

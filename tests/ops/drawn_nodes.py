@@ -1,4 +1,4 @@
-"""Seeded random nodes of the operators whose output shapes take arithmetic: (op, operands, outputs, attrs)."""
+"""Seeded random nodes of operators whose output shapes take arithmetic: (op, operands, outputs, attrs)."""
 
 import numpy as np
 
@@ -134,6 +134,15 @@ def counted(draw, opset):
     return "Range", [np.array(number * unit, dtype) for number in numbers], 1, {}
 
 
+def contracted(draw, opset):
+    size = dict(zip("abcd", some(draw, 4, 2, 5), strict=True))
+    terms = ["".join(draw.sample("abcd", draw.randint(1, 3))) for _ in range(draw.randint(1, 3))]
+    used = sorted(set("".join(terms)))
+    output = draw.choice(["", "->" + "".join(draw.sample(used, draw.randint(0, len(used))))])
+    operands = [ones(*(draw.choice([1, size[label], size[label]]) for label in term)) for term in terms]
+    return "Einsum", operands, 1, {"equation": ",".join(terms) + output}
+
+
 def unpooled(draw, opset):
     attrs, shape = window(draw, 2, dilated=False), (1, 2, *some(draw, 2, 2, 6))
     attrs.pop("auto_pad", None)
@@ -155,5 +164,6 @@ DRAWERS = {
     ),
     unpooled: 9,
     counted: 11,
+    contracted: 12,
     transformed: 17,
 }
