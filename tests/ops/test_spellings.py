@@ -98,7 +98,7 @@ def test_a_line_is_the_same_work_in_any_rank(op):
         assert len(spelt) == 1
 
 
-@pytest.mark.parametrize(("device", "runtime"), [("a100-sxm4-80gb", "tensorrt"), ("l4", "pytorch")])
+@pytest.mark.parametrize(("device", "runtime"), [("a100-sxm4-80gb", "plain"), ("l4", "pytorch")])
 @pytest.mark.parametrize("op", ["Conv", "MaxPool"])
 def test_a_line_takes_the_same_time_in_1d_and_2d(op, device, runtime):
     for draw in draws(0, 4):
