@@ -8,11 +8,6 @@ import typer
 from costmodel.cli import common
 from costmodel.common.errors import OptionError
 
-_BINDINGS = ("dims=", "shapes=", "values=")
-_BINDINGS_AS_FLAGS = (
-    "As flags, dims=, shapes= and values= are --dim NAME=8, --shape NAME=1x8 and --value NAME=8."
-)
-
 
 def estimate_command(
     model: common.Model,
@@ -63,8 +58,6 @@ def estimate_command(
     )
     with common.then_written(result, reports):
         print(common.with_tables(result, as_json, tables, ops, sort, depth, top))
-        if not as_json and any(cause.fix.startswith(_BINDINGS) for cause in result.rows("caveats")):
-            print(_BINDINGS_AS_FLAGS)
 
 
 def llm_command(

@@ -1,14 +1,15 @@
-"""What every command runs inside: its output files are checked first, and its inputs are kept safe."""
+"""What every command runs inside: outputs are checked first, inputs are safe, and fixes read as flags."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import combinations
-from typing import Any
+from typing import Any, TextIO
 
 from typer.core import TyperCommand
 
-from costmodel.common.errors import FileError
+from costmodel.common.errors import CostModelError, FileError
 from costmodel.common.files import (
     OwnFormat,
     check_not_an_output,
@@ -16,6 +17,7 @@ from costmodel.common.files import (
     reserved_for_output,
     same_file,
 )
+from costmodel.reports.text.flags import ESTIMATE_FLAGS, as_flags
 
 #: The result that a command's --report holds. `costmodel report` takes any.
 _REPORTED = {
@@ -42,14 +44,28 @@ class GuardedCommand(TyperCommand):
             for (_, first), (_, second) in combinations(outputs, 2):
                 if same_file(first, second) and (os.path.isfile(first) or not os.path.exists(first)):
                     raise FileError(f"Two outputs would be written to {second}. Give each its own file.")
+            with self._speaking_in_flags(as_json=bool(ctx.params.get("as_json"))):
+                return super().invoke(ctx)
+
+    @contextmanager
+    def _speaking_in_flags(self, as_json: bool) -> Iterator[None]:
+        own = {str(p.name): p.opts[0] for p in self.params if p.opts[0].startswith("--")}
+        flags = ESTIMATE_FLAGS if self.name == "report" else own
+        out, err = sys.stdout, sys.stderr
+        try:
+            sys.stdout = out if as_json or out is None else _Respelling(out, flags)
+            sys.stderr = err and _Respelling(err, flags)
             try:
-                try:
-                    return super().invoke(ctx)
-                finally:
-                    if sys.stdout:
-                        sys.stdout.flush()
-            except BrokenPipeError as error:  # Typer would exit without a word
-                raise FileError("The output was cut short: its pipe is closed.") from error
+                yield
+            finally:
+                if out:
+                    out.flush()
+        except BrokenPipeError as error:  # Typer would exit without a word
+            raise FileError("The output was cut short: its pipe is closed.") from error
+        except CostModelError as error:
+            raise CostModelError(as_flags(str(error), flags, is_error=True)) from error
+        finally:
+            sys.stdout, sys.stderr = out, err
 
     def _texts(self, ctx: Any) -> Iterator[tuple[str, str]]:
         """Each argument that could be a path, with its flag."""
@@ -66,6 +82,20 @@ class GuardedCommand(TyperCommand):
             check_report(path, _REPORTED.get(self.name or ""))
         else:
             check_output(path, OwnFormat.PLANNED_CONFIG if flag == "--write-config" else None)
+
+
+class _Respelling:
+    """A text stream that turns Python's keyword arguments into flags."""
+
+    def __init__(self, stream: TextIO, flags: Mapping[str, str]) -> None:
+        self._stream, self._flags = stream, flags
+
+    def write(self, text: str) -> int:
+        self._stream.write(as_flags(text, self._flags))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def _writes(flag: str) -> bool:

@@ -19,6 +19,7 @@ from costmodel.profiles.side_by_side import side_of
 from costmodel.reports.cells import cell
 from costmodel.reports.text import estimate as estimate_text
 from costmodel.reports.text import sweep as sweep_text
+from costmodel.reports.text.flags import as_flags
 from costmodel.reports.text.profile import described
 from costmodel.reports.text.tables import TITLES, shared_table
 from costmodel.reports.units import count, percent, plural, seconds, signed, size
@@ -123,10 +124,18 @@ def _estimate_facts(estimate: Estimate) -> Iterator[Fact]:
 
 def _causes(estimate: Estimate) -> pd.DataFrame:
     rows = [
-        (c.reason, c.detail, c.fix, c.share, len(c.nodes), c.nodes[0])
+        (c.reason, c.detail, c.fix, _flag_form(c.fix), c.share, len(c.nodes), c.nodes[0])
         for c in sorted(estimate.rows("caveats"), key=lambda cause: -cause.share)
     ]
-    return pd.DataFrame(rows, columns=["reason", "assumed", "fix", "share", "nodes", "first_node"])
+    return pd.DataFrame(
+        rows, columns=["reason", "assumed", "fix", "as_flags", "share", "nodes", "first_node"]
+    )
+
+
+def _flag_form(fix: str) -> str:
+    """Empty where the command line has no other words for it."""
+    spelt = as_flags(fix)
+    return spelt if spelt.count("--") > fix.count("--") else ""
 
 
 def profile_overview(profile: Profile) -> Overview:

@@ -29,11 +29,19 @@ def test_a_saved_report_prints_as_the_estimate_did(run):
     assert "allocations" in first and run("report", "a.json", "--table", "order") == first
 
 
-def test_a_fix_is_also_given_as_a_flag(run):
-    text = "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"
+def test_every_command_gives_a_fix_as_a_flag(run):
+    text = "g (float[batch, n] x) => (float[batch, n] y) { y = Relu(x) }"
     onnx.save(onnx.helper.make_model(onnx.parser.parse_graph(text)), "free.onnx")
-    assert "--dim NAME=" in run("estimate", "free.onnx", "-d", "l4")
-    assert "--dim NAME=" not in run("estimate", "free.onnx", "-d", "l4", "--dim", "n=2")
+    for command in [
+        "estimate free.onnx -d l4 --batch 2 --report a.json",
+        "report a.json",
+        "sweep free.onnx -d l4 --batch 1,2",
+    ]:
+        printed = run(*command.split())
+        assert "--dim n=N" in printed and "dims=" not in printed
+    assert "dims={'n': N}" in run("estimate", "free.onnx", "-d", "l4", "--json")
+    bound = run("estimate", "free.onnx", "-d", "l4", "--dim", "n=2", "--batch", "2")
+    assert "batch=2" in bound and "--dim" not in bound
 
 
 def test_a_name_that_the_output_cannot_hold_is_escaped(run):
