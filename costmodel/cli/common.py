@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from costmodel.common.errors import CostModelError, FileError, OptionError
+from costmodel.common.errors import CostModelError, FileError, OptionError, check_choice
 
 if TYPE_CHECKING:
     from costmodel.estimator.result import Estimate
@@ -40,7 +41,7 @@ Tables = Annotated[
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Keep these operators in tables: Conv,Gemm.")]
 Sort = Annotated[str | None, typer.Option("--sort", help="Sort tables by time (the default) or name.")]
 Depth = Annotated[int | None, typer.Option("--depth", help="Parts of a module's path to group by.")]
-Top = Annotated[int | None, typer.Option("--top", help="Print only a table's first rows.")]
+Top = Annotated[int | None, typer.Option("--top", min=1, help="Print only a table's first rows.")]
 
 
 def binding_options(
@@ -59,7 +60,7 @@ def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
     """NAME=VALUE pairs. The last `=` splits, because tensor names may hold one."""
     pairs: dict[str, str] = {}
     for text in texts or ():
-        name, _, value = text.rpartition("=")
+        name, _, value = map(str.strip, text.rpartition("="))
         if not name:
             raise OptionError(f"{flag} takes NAME=VALUE, not {text!r}.")
         if pairs.setdefault(name, value) != value:
@@ -68,6 +69,10 @@ def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
 
 
 def whole_number(flag: str, text: str) -> int:
+    if re.fullmatch(r"0\d\d", text):
+        raise OptionError(
+            f"{flag} takes numbers without a thousands separator, and {text!r} looks like part of one."
+        )
     try:
         return int(text)
     except ValueError:
@@ -75,8 +80,12 @@ def whole_number(flag: str, text: str) -> int:
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
-    sizes = text.lower().strip("()[] ").replace(",", "x").split("x")
-    return tuple(whole_number("--shape", size) for size in sizes if size.strip())
+    sizes = text.lower().strip("()[], ")
+    return (
+        tuple(whole_number("--shape", size) for size in re.split(r"[x,\N{MULTIPLICATION SIGN}]", sizes))
+        if sizes
+        else ()
+    )
 
 
 def _parse_value(text: str) -> Any:
@@ -86,9 +95,34 @@ def _parse_value(text: str) -> Any:
         raise OptionError(f"--value needs a number, true, false or a list of them, not {text!r}.") from None
 
 
-def items(texts: list[str] | None) -> list[str]:
+def items(flag: str, texts: list[str] | None) -> list[str]:
     """A list given with commas, by repeating its flag, or both."""
+    if not all(text.strip(", ") for text in texts or ()):
+        raise OptionError(f"{flag} is given an empty list.")
     return [item.strip() for text in texts or () for item in text.split(",") if item.strip()]
+
+
+def chosen_tables(
+    as_json: bool,
+    tables: list[str] | None,
+    ops: list[str] | None,
+    sort: str | None,
+    depth: int | None,
+    top: int | None,
+) -> list[str]:
+    """A flag that shapes a table is enough to ask for one. Raises for flags that no result could satisfy."""
+    if not tables and (ops or sort or depth is not None or top is not None):
+        tables = ["op" if depth is None else "module"]
+    if not tables:
+        return []
+    if as_json:
+        raise OptionError(
+            "--json prints every row as data, so it takes no table flags. Drop one or the other."
+        )
+    from costmodel.reports.text.tables import TITLES
+
+    check_choice("sort", sort or "time", ("time", "name"))
+    return [check_choice("table", name, TITLES) for name in items("--table", tables)]
 
 
 def with_tables(
@@ -100,13 +134,8 @@ def with_tables(
     depth: int | None,
     top: int | None,
 ) -> str:
-    """What the command prints. A flag that shapes a table is enough to ask for one."""
-    if not tables and (ops or sort or depth is not None or top is not None):
-        tables = ["op" if depth is None else "module"]
-    if as_json and tables:
-        raise OptionError(
-            "--json prints every row as data, so it takes no table flags. Drop one or the other."
-        )
+    """What the command prints."""
+    tables = chosen_tables(as_json, tables, ops, sort, depth, top)
     if as_json:
         return json.dumps(result.to_dict())
     if not tables:
@@ -114,8 +143,7 @@ def with_tables(
     from costmodel.reports.text.tables import header, table_text
 
     texts = [
-        table_text(result, name, items(ops) if ops else None, sort or "time", depth, top)
-        for name in items(tables)
+        table_text(result, name, items("--op", ops) or None, sort or "time", depth, top) for name in tables
     ]
     return "\n\n".join([str(result), header(result), *texts])
 

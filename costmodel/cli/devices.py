@@ -1,6 +1,7 @@
 """The commands on device specs: `costmodel devices`, `calibrate`, `fit` and `fit-catalog`."""
 
 import json
+import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,6 +34,8 @@ def devices_command(
 
     if name is not None:
         spec = device(name)
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(encoding="utf-8")  # as TOML must be, once it is redirected to a file
         print(json.dumps(spec.to_dict(), indent=2) if as_json else spec.to_toml().rstrip())
     elif as_json:
         print(devices().to_json(orient="records", indent=2))

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from typer.core import TyperCommand
 
+from costmodel.cli.common import chosen_tables
 from costmodel.common.errors import CostModelError, FileError
 from costmodel.common.files import (
     OwnFormat,
@@ -33,7 +34,7 @@ class GuardedCommand(TyperCommand):
     """An option names a file to write if it is --report, -o, or starts with --write-."""
 
     def invoke(self, ctx: Any) -> Any:
-        given = list(self._texts(ctx))
+        given, as_json = list(self._texts(ctx)), bool(ctx.params.get("as_json"))
         outputs = [(flag, _file_of(flag, text)) for flag, text in dict.fromkeys(given) if _writes(flag)]
         with reserved_for_output([path for _, path in outputs]):
             for flag, text in given:
@@ -44,7 +45,10 @@ class GuardedCommand(TyperCommand):
             for (_, first), (_, second) in combinations(outputs, 2):
                 if same_file(first, second) and (os.path.isfile(first) or not os.path.exists(first)):
                     raise FileError(f"Two outputs would be written to {second}. Give each its own file.")
-            with self._speaking_in_flags(as_json=bool(ctx.params.get("as_json"))):
+            if "top" in ctx.params:
+                shaping = [ctx.params.get(name) for name in ("tables", "ops", "sort", "depth", "top")]
+                chosen_tables(as_json, *shaping)
+            with self._speaking_in_flags(as_json):
                 return super().invoke(ctx)
 
     @contextmanager

@@ -58,19 +58,23 @@ def command(
     from costmodel.reports.text.sweep import failures, sweep_text
 
     settings = {
-        "batch": [common.whole_number("--batch", text) for text in common.items(batch)],
-        "dtype": _precisions(dtype),
-        "weight_dtype": _precisions(weight_dtype),
-        "runtime": common.items(runtime),
-        "threads": [common.whole_number("--threads", text) for text in common.items(threads)],
-        "layout": common.items(layout),
+        "batch": [common.whole_number("--batch", text) for text in common.items("--batch", batch)],
+        "dtype": _precisions("--dtype", dtype),
+        "weight_dtype": _precisions("--weight-dtype", weight_dtype),
+        "runtime": common.items("--runtime", runtime),
+        "threads": [common.whole_number("--threads", text) for text in common.items("--threads", threads)],
+        "layout": common.items("--layout", layout),
         "dims": _named("--dim", dims, _sizes),
         "shapes": _named("--shape", shapes, _shapes),
         "values": common.binding_options(None, None, None, values)["values"],
         "include_transfers": include_transfers,
     }
     options: dict[str, Any] = {name: given for name, given in settings.items() if given}
-    specs = [part for text in devices for part in ([text] if os.path.isfile(text) else common.items([text]))]
+    specs = [
+        part
+        for text in devices
+        for part in ([text] if os.path.isfile(text) else common.items("--device", [text]))
+    ]
     hourly = parse_prices(prices)
     with _executor(jobs, scheduler) as executor, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Interrupted")
@@ -92,7 +96,7 @@ def command(
 
 def parse_prices(texts: Many) -> dict[str, float] | None:
     # A comma parts two prices only where a name follows it, so that 0,80 is refused and not cut short.
-    pairs = [pair.strip() for text in texts or () for pair in re.split(r",(?=[^,=]+=)", text)]
+    pairs = [pair.strip() for text in texts or () for pair in re.split(r"[,;\n](?=[^,;=\n]+=)", text)]
     prices = {}
     for name, price in common.assignments("--price", pairs).items():
         try:
@@ -102,17 +106,20 @@ def parse_prices(texts: Many) -> dict[str, float] | None:
     return prices or None
 
 
-def _precisions(texts: Many) -> list[str | None]:
-    return [None if name.lower() in ("stored", "none") else name for name in common.items(texts)]
+def _precisions(flag: str, texts: Many) -> list[str | None]:
+    return [None if name.lower() in ("stored", "none") else name for name in common.items(flag, texts)]
 
 
 def _sizes(text: str) -> list[int]:
-    return [common.whole_number("--dim", size) for size in common.items([text])]
+    return [common.whole_number("--dim", size) for size in common.items("--dim", [text])]
 
 
 def _shapes(text: str) -> list[tuple[int, ...]]:
     """Without an x, the commas part one shape's sizes, as in `estimate`."""
-    return [common.parse_shape(shape) for shape in (common.items([text]) if "x" in text.lower() else [text])]
+    return [
+        common.parse_shape(shape)
+        for shape in (common.items("--shape", [text]) if "x" in text.lower() else [text])
+    ]
 
 
 def _named(flag: str, texts: Many, parse: Callable[[str], list[Any]]) -> dict[str, list[Any]]:

@@ -1,6 +1,7 @@
 """What an hour of each device costs, from a price list that may spell their names its own way."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from math import inf
 from numbers import Real
 
@@ -15,12 +16,12 @@ def hourly_prices(prices: Mapping[str, float], devices: Mapping[str, Device | Cl
 
     A cluster without a price of its own costs the sum of its members.
     """
-    if not isinstance(prices, Mapping):
+    if not hasattr(prices, "items"):  # A pandas Series will do.
         raise OptionError(f"prices maps devices to their cost an hour, as {{'l4': 0.8}}, not {prices!r:.60}.")
     known = [*devices, *(name for device in devices.values() for name in _member_names(device))]
     listed: dict[str, float] = {}
     for given, price in prices.items():
-        if isinstance(price, bool) or not isinstance(price, Real) or not 0 <= float(price) < inf:
+        if isinstance(price, bool) or not isinstance(price, Real | Decimal) or not 0 <= float(price) < inf:
             raise OptionError(f"prices: {given!r} must cost a finite number, 0 or more, not {price!r:.60}.")
         name = _priced_name(given, known)
         if listed.setdefault(name, float(price)) != float(price):

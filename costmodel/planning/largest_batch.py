@@ -18,6 +18,7 @@ from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
 from costmodel.planning.batch_axes import BatchAxes
+from costmodel.planning.points import can_run
 
 Limit = Literal["memory", "latency"]
 
@@ -55,6 +56,7 @@ class LargestBatch(int):
     def __repr__(self) -> str:
         marked = len(self.estimate.inaccurate_nodes)
         doubt = f", {marked} inaccurate node(s)" if marked else ""
+        doubt += "" if can_run(self.estimate) else f", but {self.estimate.runtime} cannot run it there"
         return f"<{self.dim}={int(self)}, limited by {self.limited_by}{doubt}>"
 
 

@@ -111,7 +111,7 @@ class Evaluator:
             bottleneck=result.bottleneck,
             inaccurate_share=result.inaccurate_share,
             inferences=1 if batch.inferences is None else batch.inferences,
-            can_run=_can_run(result),
+            can_run=can_run(result),
             notes=tuple(_notes(result, batch)),
             workload=(batch.job, steering),
         )
@@ -123,7 +123,7 @@ class Evaluator:
         return self._estimators[device]
 
 
-def _can_run(result: Estimate) -> bool:
+def can_run(result: Estimate) -> bool:
     causes = result.rows("caveats") if result.inaccurate_nodes else ()
     return not any(_CANNOT_RUN.search(text) for text in (*result.notes, *(c.detail for c in causes)))
 
@@ -148,6 +148,9 @@ def tabulate(
     rows: Sequence[Row], swept: Sequence[Setting], prices: Mapping[str, float] | None
 ) -> pd.DataFrame:
     results = [_results(row.outcome, (prices or {}).get(row.device, nan)) for row in rows]
+    for row, result in zip(rows, results, strict=True):
+        if prices is not None and row.device not in prices and isinstance(row.outcome, Figures):
+            result["notes"] += (f"{row.device} has no price, so its cost is left out.",)
     for index in _pareto_rows(rows, results):
         results[index]["pareto"] = True
     columns: dict[str, Any] = {"graph": [row.graph for row in rows], "device": [row.device for row in rows]}

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from costmodel import __version__
 from costmodel.common.errors import CostModelError, FileError
 from costmodel.common.files import PathLike, read_text
-from costmodel.common.json_tables import from_records, to_records, tupled
+from costmodel.common.json_tables import to_records, tupled
 from costmodel.common.limits import MAX_TABLE_BYTES
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.spec import Device
@@ -25,6 +25,8 @@ from costmodel.reports.text.sweep import sweep_text
 #: Raise it when an older reader would misread a new file. Every earlier format must still load.
 FORMAT = 1
 _STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+#: pandas would make a value of anything: True of "false", or 1 of 1.5.
+_CELL_TYPES = {"bool": list[bool], "int64": list[int], "Int64": list[int | None]}
 #: What using the wrong kind of value raises.
 _MISUSE = (
     LookupError,
@@ -117,16 +119,32 @@ def _comparison(data: Mapping[str, Any]) -> Comparison:
 def _sweep_dict(table: pd.DataFrame) -> dict[str, Any]:
     interrupted, table = bool(table.attrs.get("interrupted")), flat(table)
     types = {column: str(dtype) for column, dtype in table.dtypes.items()}
-    return {"columns": types, "points": to_records(table), "interrupted": interrupted}
+    return {
+        "columns": types,
+        "column_order": list(types),
+        "points": to_records(table),
+        "interrupted": interrupted,
+    }
 
 
 def _sweep(data: Mapping[str, Any]) -> pd.DataFrame:
-    # Text is left to pandas, whose type for it depends on its version.
-    types = {column: dtype for column, dtype in data["columns"].items() if dtype != "str"}
-    table = from_records(map(tupled, data["points"]), list(data["columns"])).astype(types)
+    types = data["columns"]
+    # Tools that sort a JSON file's keys would move the swept columns, which are known by their place.
+    order = data.get("column_order", list(types))
+    if sorted(order) != sorted(types):
+        raise ValueError("column_order and columns differ")
+    table = pd.DataFrame({name: _column(name, types[name], data["points"]) for name in order})
     kind_of(table)
     table.attrs["interrupted"] = data.get("interrupted") is True
     return table
+
+
+def _column(name: str, dtype: str, points: list[Mapping[str, Any]]) -> "pd.Series[Any]":
+    cells = [tupled(point[name]) for point in points]
+    if dtype in _CELL_TYPES:
+        _check(name, cells, _CELL_TYPES[dtype])
+    # Text is left to pandas, whose type for it depends on its version.
+    return pd.Series(cells, dtype=None if dtype == "str" else dtype)
 
 
 _READERS: dict[str, Callable[[Mapping[str, Any]], Result]] = {

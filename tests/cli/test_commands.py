@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 import onnx
 import pytest
 
+import costmodel
 from costmodel.cli import main
 from tests.runtimes.onnxruntime.cases import CASES
 from tests.zoo.test_zoo import CONFIG
@@ -67,3 +68,10 @@ def test_llm(run, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     assert "Time to first token" in run("llm", "config.json", "-d", "l4", "--weight-bits", "4")
     assert json.loads(run("llm", "config.json", "-d", "l4", "--json"))["parameters"] == 134_515_008
+
+
+def test_a_printed_spec_is_utf8_whatever_the_locale(run, tmp_path):
+    spec = costmodel.device("l4").replace(notes="Zoë's карта")
+    with open("printed.toml", "w", encoding="cp1252") as output, redirect_stdout(output):
+        run("devices", str(spec.save(tmp_path / "mine.toml")))
+    assert costmodel.device("printed.toml") == spec

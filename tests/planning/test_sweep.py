@@ -1,7 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
 import pytest
 from onnx import parser
+from pandas import Series
 from pandas.testing import assert_frame_equal
 
 import costmodel
@@ -125,3 +127,9 @@ def test_a_point_that_cannot_run_keeps_its_note_and_is_not_the_best(tmp_path):
 def test_a_mostly_marked_point_is_not_the_best_and_names_its_fix():
     (row,) = costmodel.sweep(graph_of("batch,seq"), "l4", batch=2).itertuples()
     assert not row.pareto and "dims={'seq': N}" in row.notes[0]
+
+
+def test_a_price_list_may_be_a_series_and_an_unpriced_device_says_so():
+    table = costmodel.sweep(graph_of("batch,4"), ["l4", "t4"], batch=1, prices=Series({"L4": Decimal("3.6")}))
+    assert table["cost_per_million"][0] == pytest.approx(1000 * table["latency_s"][0])
+    assert ["no price" in " ".join(notes) for notes in table["notes"]] == [False, True]

@@ -80,3 +80,20 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 def test_an_unknown_suffix_lists_the_formats(tmp_path):
     with pytest.raises(costmodel.CostModelError, match=r"\.html"):
         EST.report(tmp_path / "a.pdf")
+
+
+def test_a_saved_sweep_keeps_its_failures_and_its_order_when_keys_are_sorted(tmp_path):
+    table = costmodel.sweep([awkward_graph(), "absent.onnx"], "l4", shapes={"x": [(1, 256), (2, 256)]})
+    table.attrs["interrupted"] = True
+    path = costmodel.write_report(table, tmp_path / "a.json")
+    data = json.loads(path.read_text())
+    path.write_text(json.dumps(data, sort_keys=True))
+    opened = costmodel.read_report(path)
+    pd.testing.assert_frame_equal(opened, table)
+    assert opened["fits"].tolist() == [True, True, None, None]
+    text = costmodel.write_report(opened.convert_dtypes(), tmp_path / "a.md").read_text()
+    assert "interrupted" in text and r"\[2, 256\]" in text
+    data["points"][0]["pareto"] = "false"
+    path.write_text(json.dumps(data))
+    with pytest.raises(costmodel.CostModelError, match="pareto"):
+        costmodel.read_report(path)

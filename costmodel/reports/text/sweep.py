@@ -68,8 +68,12 @@ def warnings(table: pd.DataFrame) -> list[str]:
 
 def with_numbered_notes(table: pd.DataFrame) -> tuple[pd.DataFrame, list[tuple[int, str]]]:
     """The table with numbers for its notes, and each note once. One that holds for every point has 0."""
+    table = table.copy()
+    for column in settings(table):
+        if table[column].dtype == object:
+            table[column] = table[column].map(_bracketed).astype(object)
     if "notes" not in table:
-        return table.copy(), []
+        return table, []
     by_point = [_notes(notes) for notes in table["notes"]]
     counts = Counter(note for notes in by_point for note in set(notes))
     ordered = list(dict.fromkeys(note for notes in by_point for note in notes))
@@ -77,6 +81,11 @@ def with_numbered_notes(table: pd.DataFrame) -> tuple[pd.DataFrame, list[tuple[i
     numbers = {note: n for n, note in enumerate((n for n in ordered if counts[n] < estimated), start=1)}
     cells = [", ".join(map(str, sorted(numbers[n] for n in notes if n in numbers))) for notes in by_point]
     return table.assign(notes=cells), sorted(((numbers.get(n, 0), n) for n in ordered), key=lambda n: n[0])
+
+
+def _bracketed(setting: Any) -> Any:
+    """A shape of (1, 512) must not read as the number 1,512."""
+    return str(list(setting)) if isinstance(setting, tuple) else setting
 
 
 def _notes(given: Any) -> list[str]:
@@ -100,7 +109,7 @@ def varied(table: pd.DataFrame) -> list[str]:
 def point_name(point: Mapping[Hashable, Any], columns: Sequence[str]) -> str:
     def part(column: str) -> str:
         value = point[column]
-        if not (text := cell(column, value)):
+        if not (text := cell(column, _bracketed(value))):
             return f"default {column}"
         return text if isinstance(value, str) else f"{column} {text}"
 
@@ -122,7 +131,7 @@ def is_contender(table: pd.DataFrame) -> pd.Series[bool]:
 
 
 def column_is(table: pd.DataFrame, column: str, verdict: bool) -> pd.Series[bool]:
-    return table.reindex(columns=[column])[column].isin([verdict])
+    return table.reindex(columns=[column])[column].isin([verdict]).astype(bool)
 
 
 def _inaccurate_shares(table: pd.DataFrame) -> pd.Series[float]:
