@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 from costmodel import Cluster, CostModelError, estimate
-from costmodel.runtimes.precision import DTYPES
+from costmodel.passes.precision import DTYPES
 from costmodel.runtimes.registry import RUNTIME_NAMES
 from costmodel.schedule.policies import POLICIES
 from tests.builders import ROUND, round_device

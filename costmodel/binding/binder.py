@@ -16,7 +16,8 @@ from costmodel.common.errors import GraphError, OptionError, suggest
 from costmodel.frontends.checked_graph import CheckedGraph, Definition, Source, ancestors, wanted_tensors
 from costmodel.ir.node import Node
 from costmodel.ir.operator import CallerAttribute, Operator, operator
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Role, Step, Value, role_of_stored
 from costmodel.ir.tensor import Shape, Tensor, tensor
 from costmodel.ops.inference import Inferred, infer
 
@@ -27,6 +28,7 @@ CONTROL_FLOW: dict[str, Callable[[Parent], None]] = {
     "SequenceMap": bind_sequence_map,
 }
 _STORING_OPS = ("Constant", "ConstantOfShape")
+_SHAPE_OPS = ("Shape", "Size", "SequenceLength")
 
 
 class Costs(Protocol):
@@ -74,8 +76,10 @@ class Binder:
     def add_source(self, scope: Scope, source: Source) -> Value:
         name = scope.tensor_prefix + source.tensor
         value = Value(name, source.stored) if source.stored else self.dimensions.value_of(source)
+        if value.tensor.constant:
+            value.role = role_of_stored(value.tensor)
         if name in self.overridden:
-            self._override(value, name, is_guess=False)
+            self._override(value, name, is_computed=False)
         scope.visible[source.tensor] = scope.trace.values[name] = value
         return value
 
@@ -95,7 +99,7 @@ class Binder:
 
     def _bind_operator(self, scope: Scope, definition: Definition, shared: Operator, user_rule: bool) -> None:
         visible = scope.visible
-        inputs = tuple([visible.get(name) for name in definition.inputs])
+        inputs = [visible.get(name) for name in definition.inputs]
         key = (shared, *[value and value.tensor for value in inputs])
         inferred: Inferred | None = self.memo.get(key)
         if inferred is None:
@@ -110,9 +114,7 @@ class Binder:
         if doubt and not carried:
             step.caveats, step.conflicted = (*step.caveats, doubt), True
         if inferred.folded:
-            step.folded = True
-            if step.op in _STORING_OPS:
-                scope.trace.weights += step.outputs
+            _fold_unless_trained(step, scope.trace)
 
     def _settle(
         self,
@@ -144,7 +146,7 @@ class Binder:
         scope: Scope,
         definition: Definition,
         node: Node,
-        inputs: tuple[Value | None, ...],
+        inputs: list[Value | None],
         guesses: tuple[Caveat, ...],
         doubt: Caveat | None,
         op: str,
@@ -156,7 +158,7 @@ class Binder:
         prefix = scope.tensor_prefix
         outputs = []
         for index, name in enumerate(definition.outputs):
-            value = Value(prefix + name, node.outputs[index], step, carried)
+            value = Value(prefix + name, node.outputs[index], carried)
             outputs.append(value)
             if name:
                 scope.visible[name] = scope.trace.values[value.name] = value
@@ -166,7 +168,7 @@ class Binder:
         return step
 
     def new_step(self, scope: Scope, definition: Definition, node: Node, op: str) -> Step:
-        step = Step(scope.prefix + definition.name, op, node, (), ())
+        step = Step(scope.prefix + definition.name, op, node.attrs, [], (), node)
         step.device = definition.device or scope.device
         step.priority = definition.priority or scope.priority
         step.module = definition.module or scope.module
@@ -178,24 +180,22 @@ class Binder:
     def _override_outputs(self, step: Step, guesses: tuple[Caveat, ...]) -> None:
         for value in step.outputs:
             if value.name in self.overridden:
-                self._override(value, value.name, is_guess=bool(value.guesses))
-        outputs = tuple(value.tensor for value in step.outputs)
-        if outputs != step.node.outputs:
-            step.node = self.memo.setdefault((step.node, outputs), replace(step.node, outputs=outputs))
+                self._override(value, value.name, is_computed=True)
+        step.edited = tuple(value.tensor for value in step.outputs) != step.node.outputs
         if all(value.name in self.overridden for value in step.outputs if value.name):
             step.caveats = guesses
 
     def override_alias(self, name: str, value: Value) -> None:
         """Apply what the user gave for `name` to the tensor of a body that it stands for."""
         if name in self.overridden:
-            self._override(value, name, is_guess=bool(value.guesses))
+            self._override(value, name, is_computed=True)
 
-    def _override(self, value: Value, name: str, is_guess: bool) -> None:
+    def _override(self, value: Value, name: str, is_computed: bool) -> None:
         """Apply `shapes=` and `values=` to one tensor."""
         self.overrides_met.add(name)
         shape, given = self.bindings.shapes.get(name), self.bindings.values.get(name)
         if shape is not None and value.tensor.items is None:
-            if shape != value.tensor.shape and not is_guess:
+            if shape != value.tensor.shape and not (is_computed and value.guesses):
                 raise OptionError(
                     f"shapes: {name!r} is given {shape}, but the graph makes it {value.tensor.shape}. "
                     "Pin only inputs, and tensors whose size depends on data."
@@ -205,11 +205,22 @@ class Binder:
             if value.tensor.contents is None:
                 value.guesses = ()
         if given is not None:
-            if value.guesses and shape is None and value.producer and given.size != 1:
+            if value.guesses and shape is None and is_computed and given.size != 1:
                 value.tensor = _resized(value.tensor, given.shape)
             value.tensor = steered(name, value.tensor, given)
-            if given.size == value.tensor.size and value.producer:
+            if given.size == value.tensor.size and is_computed:
                 value.guesses = ()
+
+
+def _fold_unless_trained(step: Step, trace: Trace) -> None:
+    """Shape arithmetic never runs. Whether arithmetic on weights does is for a runtime to say."""
+    if step.op in _STORING_OPS:
+        trace.weights += step.outputs
+        step.folded, step.output.role = True, role_of_stored(step.output.tensor)
+    elif step.op in _SHAPE_OPS or all(value is None or value.role is Role.CONSTANT for value in step.inputs):
+        step.folded = True
+        for value in step.outputs:
+            value.role = Role.CONSTANT
 
 
 def _resized(old: Tensor, shape: Shape) -> Tensor:
@@ -258,6 +269,7 @@ def bind(
         trace.values,
         dimensions.sizes,
         sources,
+        set(wanted),
     )
 
 

@@ -16,32 +16,17 @@ from costmodel.ops.costing import Costing
 _FEATURE_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
 #: Large enough for any window, and unlike 1 in every way.
 _OTHER_GUESS = 256
-_KEPT_PROGRAMS = 16
 
 
 def bound_program(
     checked: CheckedGraph, bindings: Bindings, costing: Costing, memo: dict[Hashable, Any]
 ) -> Program:
     """Raises where the graph contradicts itself. Where a guessed size may be to blame, it is marked."""
-    values = tuple((name, v.dtype, v.shape, v.tobytes()) for name, v in bindings.values.items())
-    key = (
-        costing,
-        bindings.batch,
-        *bindings.dims.items(),
-        *bindings.shapes.items(),
-        values,
-        bindings.outputs,
-    )
-    if key not in checked.programs:
-        program, conflicts = _with_conflicts(checked, bindings, costing, memo)
-        if suspects := [conflict for conflict in conflicts if _may_be_real(conflict)]:
-            _, again = _with_conflicts(checked, replace(bindings, unbound_size=_OTHER_GUESS), costing, memo)
-            _raise_if_lasting(suspects, again)
-        if len(checked.programs) >= _KEPT_PROGRAMS:
-            checked.programs.clear()
-        checked.programs[key] = program
-    found: Program = checked.programs[key]
-    return found
+    program, conflicts = _with_conflicts(checked, bindings, costing, memo)
+    if suspects := [conflict for conflict in conflicts if _may_be_real(conflict)]:
+        _, again = _with_conflicts(checked, replace(bindings, unbound_size=_OTHER_GUESS), costing, memo)
+        _raise_if_lasting(suspects, again)
+    return program
 
 
 def _with_conflicts(
@@ -55,12 +40,13 @@ def _with_conflicts(
         conflicts.append(conflict)
 
     program = bind(checked, bindings, costing, memo, on_conflict)
-    for node in dict.fromkeys([step.node for step in program.steps if not step.folded]):
-        costing.work(node)
-    for step in program.steps if costing.refusals else ():
-        if step.node in costing.refusals and not step.folded:
+    running = [step for step in program.steps if not step.is_static]
+    nodes = dict.fromkeys([step.node for step in running])
+    refusals = {node: cause for node in nodes if (cause := costing.refusal(node))}
+    for step in running if refusals else ():
+        if step.node in refusals:
             guesses, step.conflicted = merged_guesses(step.inputs, step.caveats), True
-            on_conflict(Conflict(step.name, step.node, costing.refusals[step.node], guesses))
+            on_conflict(Conflict(step.name, step.node, refusals[step.node], guesses))
     return program, conflicts
 
 

@@ -1,7 +1,7 @@
 """Giving the graph's inputs their sizes: `dims`, `batch`, `shapes` and `values`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -10,7 +10,7 @@ import numpy as np
 from costmodel.common.caveats import Caveat, Reason
 from costmodel.common.errors import OptionError, suggest
 from costmodel.frontends.checked_graph import CheckedGraph, Dimension, Source
-from costmodel.ir.program import Value
+from costmodel.ir.step import Value
 from costmodel.ir.stored_tensors import known_tensor, numpy_dtype
 from costmodel.ir.tensor import Array, Shape, Tensor, tensor
 
@@ -24,6 +24,12 @@ class Bindings:
     outputs: Sequence[str] | None = None
     #: What an unbound dimension counts as.
     unbound_size: int = 1
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for bindings that give the same program."""
+        values = tuple((name, v.dtype, v.shape, v.tobytes()) for name, v in self.values.items())
+        return self.batch, tuple(self.dims.items()), tuple(self.shapes.items()), values, self.outputs
 
 
 def steered(name: str, base: Tensor, value: Array) -> Tensor:
@@ -125,7 +131,7 @@ class Dimensions:
         """An Input, or a Weight with named dimensions, at its bound size."""
         given = self._given_shape(source)
         shape, guesses = self._declared_shape(source) if given is None else (given, ())
-        return Value(source.tensor, tensor(source.dtype, shape, source.op == "Weight"), None, guesses)
+        return Value(source.tensor, tensor(source.dtype, shape, source.op == "Weight"), guesses)
 
     def _declared_shape(self, source: Source) -> tuple[Shape, tuple[Caveat, ...]]:
         name, guess = source.tensor, self._bindings.unbound_size

@@ -11,7 +11,7 @@ from costmodel.common.caveats import Caveat, Reason
 from costmodel.common.errors import OptionError
 from costmodel.common.limits import MAX_OUTPUTS
 from costmodel.frontends.checked_graph import CheckedGraph
-from costmodel.ir.program import Value
+from costmodel.ir.step import Value
 from costmodel.ir.stored_tensors import known_tensor
 from costmodel.ir.tensor import Tensor, sequence, tensor, with_contents
 
@@ -23,7 +23,7 @@ def _varying(value: Value, like: Tensor | None = None) -> Value:
     """A body's input, which changes from trip to trip even where it starts as a constant."""
     if like is None and not value.tensor.constant and value.tensor.contents is None:
         return value
-    return Value(value.name, with_contents(like or value.tensor, None, False), None, value.guesses)
+    return Value(value.name, with_contents(like or value.tensor, None, False), value.guesses)
 
 
 def _required(

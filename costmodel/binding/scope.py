@@ -11,7 +11,7 @@ from costmodel.common.caveats import Caveat, Reason
 from costmodel.common.errors import GraphError
 from costmodel.frontends.checked_graph import CheckedGraph, Definition
 from costmodel.ir.node import Node
-from costmodel.ir.program import Step, Value
+from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import Tensor, tensor
 from costmodel.ops.inference import Inferred
 from costmodel.ops.onnx_reference import SHAPE_OPERANDS

@@ -15,7 +15,7 @@ from costmodel.common.errors import GraphError
 from costmodel.frontends.checked_graph import CheckedGraph, Definition
 from costmodel.ir.node import Node
 from costmodel.ir.operator import Operator
-from costmodel.ir.program import Value
+from costmodel.ir.step import Value
 from costmodel.ir.stored_tensors import describe
 from costmodel.ir.tensor import Tensor, tensor, with_contents
 
@@ -113,7 +113,7 @@ class Parent:
             bound = Bound(Trace(weights=bound.trace.weights), [])
         self.scope.trace.absorb(bound.trace, f"{self.name}/")
         held = [self.scope.visible[name] for name in self.definition.after if name]
-        inputs = (*bound.outputs, *self.operands, *held)
+        inputs = [*bound.outputs, *self.operands, *held]
         varying = [with_contents(output, None, False) for output in outputs]
         node = self._node(inputs, varying, {"stacked_bytes": stacked_bytes})
         guesses = merged_guesses(inputs, self.scope.guesses)

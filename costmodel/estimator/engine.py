@@ -1,44 +1,47 @@
-"""estimate() and Estimator: graph, to work, to kernels, to times, to a schedule."""
+"""estimate() and Estimator: a graph through each stage in turn, to a scheduled run."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Unpack
 
 from costmodel.binding.conflicts import bound_program
-from costmodel.common.errors import InaccurateError, OptionError
+from costmodel.common.cache import Cache
+from costmodel.common.errors import InaccurateError
 from costmodel.estimator.interval import certainty
-from costmodel.estimator.jobs import JobList
-from costmodel.estimator.lowering import lowered, regions
-from costmodel.estimator.members import Caches, Member, Timer
+from costmodel.estimator.lowering import Lowered, lower
 from costmodel.estimator.options import Options, Settings, read_options
-from costmodel.estimator.placing import Placement, place
+from costmodel.estimator.placement import place
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.run import Run
+from costmodel.estimator.setup import DeviceSetup, Timer
 from costmodel.estimator.sources import GraphLike, checked_graph_of
-from costmodel.estimator.weights import weight_bytes_by_device
+from costmodel.estimator.tasks import timed
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.frontends.networkx_reader import LastRead
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
-from costmodel.ir.program import Program
-from costmodel.runtimes.precision import retype
+from costmodel.ir.program import Pass, Program
+from costmodel.ops.costing import Costing
+from costmodel.passes.folding import fold_weights, has_weight_arithmetic
+from costmodel.passes.precision import EIGHT_BITS, retype, usual_float_of
 from costmodel.schedule.scheduler import schedule
 from costmodel.timing.link import host_link
 
 
 def estimate(graph: GraphLike, device: DeviceLike | Cluster, **options: Unpack[Options]) -> Estimate:
     """How long `graph` takes on `device`, why, and whether it fits. docs/api.md lists the options."""
-    estimator = Estimator(device)
-    estimator._last_read = None
-    return estimator.estimate(graph, **options)
+    with _collector_paused():
+        estimator = Estimator(device, **options)
+        return estimator.estimate(checked_graph_of(graph))
 
 
 class Estimator:
-    """A device and options, set up once. It keeps a bounded cache between graphs."""
+    """A device and options, set up once. It keeps a bounded cache between graphs. Threads may share it."""
 
     def __init__(self, device: DeviceLike | Cluster, **options: Unpack[Options]) -> None:
         if isinstance(device, Cluster):
@@ -47,28 +50,30 @@ class Estimator:
         else:
             only = catalog.device(device)
             self._cluster, self._devices = None, {only.name: only}
-        read_options(options)
-        self._options = options
-        self._specs = {name: spec.to_dict() for name, spec in self._devices.items()}
-        self._caches = Caches()
-        self._last_read: LastRead | None = LastRead()
+        self._options, self._own_settings = options, read_options(options)
+        self._cache = Cache()
 
     def on(self, device: DeviceLike | Cluster) -> Estimator:
         """An Estimator for another device, which shares this one's options and cache."""
         other = Estimator(device, **self._options)
-        other._caches = self._caches
+        other._cache = self._cache
         return other
 
     def estimate(self, graph: GraphLike | CheckedGraph, **options: Unpack[Options]) -> Estimate:
         """An option given here replaces the Estimator's own, for this call."""
         settings = self._settings(options)
+        costing = Costing(settings.rules, self._cache)
+        setups = [DeviceSetup(*named, settings, costing, self._cache) for named in self._devices.items()]
         with _collector_paused():
-            checked = checked_graph_of(graph, self._last_read)
-            members = {
-                name: Member(name, spec, settings, self._caches) for name, spec in self._devices.items()
-            }
-            run, timers = self._run(checked, members, settings)
-            result = self._result(run, timers, settings)
+            checked = self._read(graph)
+            bound = self._bind(checked, settings, costing)
+            program = self._transform(bound, settings, setups)
+            lowered = self._lower(checked, program, settings, setups)
+            timers = list(map(Timer, setups, lowered.weight_bytes))
+            tasks = timed(lowered, setups, timers)
+            lead_s = {s.name: timer.model.run_overhead_s for s, timer in zip(setups, timers, strict=True)}
+            order = schedule(tasks, settings.new_queue(), lead_s)
+            result = _result(Run(bound, lowered, setups, order, self._cache), timers, settings)
         if settings.strict and result.inaccurate_nodes:
             name, reasons = next(iter(result.inaccurate_nodes.items()))
             count = len(result.inaccurate_nodes)
@@ -76,65 +81,99 @@ class Estimator:
         return result
 
     def program(self, graph: GraphLike | CheckedGraph, **options: Unpack[Options]) -> Program:
-        """The graph with its shapes bound, as stored. For this package's own use."""
-        return self._bound(checked_graph_of(graph), self._settings(options))
+        """The graph as stored, with its shapes bound and its weights folded. For this package's own use."""
+        settings = self._settings(options)
+        bound = self._bind(checked_graph_of(graph), settings, Costing(settings.rules, self._cache))
+        return self._passed(bound, (fold_weights,), None, None, "float32")
 
     def _settings(self, options: Options) -> Settings:
-        self._caches.drop_if_full()
-        return read_options({**self._options, **options})
+        self._cache.trim()
+        return read_options({**self._options, **options}) if options else self._own_settings
 
-    def _bound(self, checked: CheckedGraph, settings: Settings) -> Program:
-        costing, _ = self._caches.costing(settings.rules)
-        return bound_program(checked, settings.bindings, costing, self._caches.shapes)
+    def _read(self, graph: GraphLike | CheckedGraph) -> CheckedGraph:
+        if isinstance(graph, CheckedGraph):
+            return graph
+        # Each reading works on a copy, and leaves it for the next.
+        table = self._cache.table("last read")
+        last_read = copy(table.get(LastRead) or LastRead())
+        checked = checked_graph_of(graph, last_read)
+        table[LastRead] = last_read
+        return checked
 
-    def _run(
-        self, checked: CheckedGraph, members: Mapping[str, Member], settings: Settings
-    ) -> tuple[Run, dict[str, Timer]]:
-        first = next(iter(members.values()))
-        stored = self._bound(checked, settings)
-        program = retype(stored, settings.dtype, settings.weight_dtype, first.device, first.target.memo)
-        placement = Placement({}, {})
-        if self._cluster is not None:
-            placement = place(checked, program, self._cluster, members, settings.placement)
-        elif isinstance(settings.placement, Mapping):
-            raise OptionError(f"placement needs a Cluster, but the device is {first.name} alone.")
-        weight_bytes = weight_bytes_by_device(program, list(members), *placement)
-        timers = {name: member.timer(weight_bytes[name]) for name, member in members.items()}
-
-        copied = members if settings.include_transfers else {}
-        host_links = {name: link for name, member in copied.items() if (link := host_link(member.device))}
-        jobs = JobList(program, self._cluster, placement.homes, host_links)
-        for name, region in regions(program, placement.steps, first.name):
-            jobs.add(lowered(region, members[name]), name, timers[name])
-        lead_s = {name: timer.model.run_overhead_s for name, timer in timers.items()}
-        order = schedule(jobs.finish(), settings.new_queue(), lead_s)
-        return Run(stored, program, members, placement.homes, weight_bytes, order, first.target.work), timers
-
-    def _result(self, run: Run, timers: Mapping[str, Timer], settings: Settings) -> Estimate:
-        members = run.members.values()
-        interval_s, doubts = certainty(run, [timer.model for timer in timers.values()])
-        notes = [note for timer in timers.values() for note in timer.model.notes]
-        notes += [note for member in members for note in member.runtime.notes(member.device)]
-        notes += [
-            f"The spec of {member.device.name} has no host_link_gb_s, so no copies are counted."
-            for member in members
-            if settings.include_transfers and member.device.kind != "cpu" and not host_link(member.device)
-        ]
-        return Estimate(
-            name=run.program.name,
-            device_name=" + ".join(member.device.name for member in members),
-            latency_s=run.latency_s,
-            interval_s=interval_s,
-            runtime=" + ".join(dict.fromkeys(member.runtime_name for member in members)),
-            dtype=settings.dtype,
-            weight_dtype=settings.weight_dtype,
-            layout=settings.layout,
-            threads=next((member.threads for member in members if member.threads), None),
-            dims=dict(run.program.dims),
-            notes=tuple(dict.fromkeys([*notes, *doubts])),
-            specs=self._specs,
-            _scheduled=run,
+    def _bind(self, checked: CheckedGraph, settings: Settings, costing: Costing) -> Program:
+        return self._cache.stage(
+            ("bind", checked, settings.bindings.key, costing.key),
+            lambda: bound_program(checked, settings.bindings, costing, self._cache.table("shapes")),
+            lambda program: len(program.steps),
         )
+
+    def _transform(self, bound: Program, settings: Settings, setups: Sequence[DeviceSetup]) -> Program:
+        loads = tuple(dict.fromkeys(setup.runtime.load for setup in setups))
+        usual_float = usual_float_of(setups[0].device) if settings.dtype in EIGHT_BITS else "float32"
+        return self._passed(bound, loads, settings.dtype, settings.weight_dtype, usual_float)
+
+    def _passed(
+        self,
+        bound: Program,
+        loads: tuple[Pass, ...],
+        dtype: str | None,
+        weight_dtype: str | None,
+        usual_float: str,
+    ) -> Program:
+        """The passes over the whole model, all on one fork."""
+
+        def run_passes() -> Program:
+            if not (dtype or weight_dtype or has_weight_arithmetic(bound)):
+                return bound
+            program = bound.fork()
+            for load in loads:
+                load(program)
+            if dtype or weight_dtype:
+                retype(program, dtype, weight_dtype, usual_float, self._cache.table("types"))
+            return program.freeze()
+
+        key = ("transform", bound, loads, dtype, weight_dtype, usual_float)
+        return self._cache.stage(key, run_passes, lambda program: len(program.steps) * (program is not bound))
+
+    def _lower(
+        self, checked: CheckedGraph, program: Program, settings: Settings, setups: Sequence[DeviceSetup]
+    ) -> Lowered:
+        copied = enumerate(setups if settings.include_transfers else ())
+        host_links = {index: link for index, setup in copied if (link := host_link(setup.device))}
+        placement = place(checked, program, self._cluster, setups, settings.placement)
+        if self._cluster or host_links:
+            return lower(program, setups, placement, self._cluster, host_links)
+        return self._cache.stage(
+            ("lower", program, setups[0].key),
+            lambda: lower(program, setups, placement, None, {}),
+            lambda lowered: len(lowered.kernels),
+        )
+
+
+def _result(run: Run, timers: Sequence[Timer], settings: Settings) -> Estimate:
+    setups = run.setups
+    interval_s, doubts = certainty(run, [timer.model for timer in timers])
+    notes = [note for timer in timers for note in timer.model.notes]
+    notes += [note for setup in setups for note in setup.runtime.notes(setup.device)]
+    notes += [
+        f"The spec of {setup.device.name} has no host_link_gb_s, so no copies are counted."
+        for setup in setups
+        if settings.include_transfers and setup.device.kind != "cpu" and not host_link(setup.device)
+    ]
+    return Estimate(
+        name=run.program.name,
+        device_name=" + ".join(setup.device.name for setup in setups),
+        latency_s=run.latency_s,
+        interval_s=interval_s,
+        runtime=" + ".join(dict.fromkeys(setup.runtime.name for setup in setups)),
+        dtype=settings.dtype,
+        weight_dtype=settings.weight_dtype,
+        layout=settings.layout,
+        threads=next((setup.threads for setup in setups if setup.threads), None),
+        dims=dict(run.program.dims),
+        notes=tuple(dict.fromkeys([*notes, *doubts])),
+        _scheduled=run,
+    )
 
 
 @contextmanager

@@ -1,72 +1,89 @@
 """Following the activations through a schedule: which buffer holds each, and from when to when."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 
-from costmodel.estimator.jobs import Job
+from costmodel.estimator.lowering import HOST_MEMORY, Kernel, Lowered
 from costmodel.estimator.weights import enlarged_constants
-from costmodel.ir.program import Program, Value
+from costmodel.ir.step import Value
 from costmodel.ir.work import Kind
-from costmodel.schedule.liveness import Buffer, Moment
+from costmodel.schedule.liveness import Buffer, Moment, Peak, PoolUse, peak_of, pool
 
-_BEGINNING = (0.0, -1)
+_BEGINNING = 0
 
 
 class Footprint:
-    """`order` is the scheduler's. `homes` gives the device of an input that only a transfer reads."""
+    """It depends on the order of the kernels' starts and ends, and not on their times."""
 
     def __init__(
-        self, program: Program, order: Sequence[Job], devices: Sequence[str], homes: Mapping[Value, str]
+        self, lowered: Lowered, order: Sequence[Kernel], spans: Sequence[tuple[Moment, Moment]]
     ) -> None:
-        self.buffers: dict[str, list[Buffer]] = {name: [] for name in devices}
-        #: Where each job's first result is.
-        self.result_buffers: dict[Job, Buffer] = {}
-        self._inputs, self._homes = set(program.inputs), homes
+        program = self._program = lowered.program
+        #: By device.
+        self.buffers: list[list[Buffer]] = [[] for _ in lowered.weight_bytes]
+        #: Where each kernel's first result is.
+        self.result_buffers: dict[Kernel, Buffer] = {}
+        self._inputs, self._homes = set(program.inputs), lowered.homes
         self._enlarged = enlarged_constants(program)
-        self._reads = Counter([value for job in order for value in job.reads])
+        self._reads = Counter([value for kernel in order for value in kernel.inputs])
         self._reads.update(program.outputs)
         self._holders: dict[Value, Buffer] = {}
-        self._unmade: dict[tuple[Value, str], Buffer] = {}
-        for index, job in enumerate(order):
-            self._run(job, (job.start_s, index), (job.end_s, index))
-        end = (max((job.end_s for job in order), default=0.0), len(order))
+        self._unmade: dict[tuple[Value, int], Buffer] = {}
+        for kernel, (start, end) in zip(order, spans, strict=True):
+            self._run(kernel, start, end)
         for value in program.outputs:
             if buffer := self._holders.get(value):
-                buffer.dies = end
+                buffer.dies = 2 * len(order) + 1
 
-    def _run(self, job: Job, start: Moment, end: Moment) -> None:
-        holders, work = self._holders, job.kernel.work
-        operands = [(holders.get(v) or self._given(v, job, start)) if v else None for v in job.reads]
+    @cached_property
+    def peaks(self) -> list[Peak]:
+        return list(map(peak_of, self.buffers))
+
+    @cached_property
+    def pools(self) -> list[PoolUse]:
+        """Asking for these numbers the buffers' blocks."""
+        return list(map(pool, self.buffers))
+
+    def _run(self, kernel: Kernel, start: Moment, end: Moment) -> None:
+        holders, work = self._holders, kernel.work
+        reads = () if kernel.op == "HostToDevice" and kernel.inserted else kernel.inputs
+        operands = [(holders.get(v) or self._given(v, kernel, start)) if v else None for v in reads]
         for buffer in operands:
             if buffer:
                 buffer.unmet_reads -= 1
-        for index, value in enumerate(job.kernel.outputs if job.device else ()):
-            if work.kind is Kind.VIEW or job.kernel.elided:
+        for index, value in enumerate(kernel.outputs if kernel.device != HOST_MEMORY else ()):
+            if work.kind is Kind.VIEW or kernel.elided:
                 held = (operands[index] if index < len(operands) else None) or next(iter(operands), None)
                 if held is None:
                     continue
             else:
-                held = _overwritten(operands, value, start) if work.in_place and not index else None
-                held = held or self._allocate(job.device, Buffer(value.name, value.tensor.bytes, start, end))
+                held = holders.get(value.alias) if value.alias else None
+                held = held or (_overwritten(operands, value, start) if work.in_place and not index else None)
+                held = held or self._allocate(
+                    kernel.device, Buffer(value.name, value.tensor.bytes, start, end)
+                )
             holders[value] = held
             held.unmet_reads += self._reads[value]
-            self.result_buffers.setdefault(job, held)
+            self.result_buffers.setdefault(kernel, held)
         for buffer in operands:
             if buffer and end > buffer.dies:
                 buffer.dies = end
         if work.workspace_bytes:
-            self._allocate(job.device, Buffer(f"{job.name} (workspace)", work.workspace_bytes, start, end))
+            self._allocate(
+                kernel.device, Buffer(f"{kernel.name} (workspace)", work.workspace_bytes, start, end)
+            )
 
-    def _allocate(self, device: str, buffer: Buffer) -> Buffer:
+    def _allocate(self, device: int, buffer: Buffer) -> Buffer:
         self.buffers[device].append(buffer)
         return buffer
 
-    def _given(self, value: Value, reader: Job, start: Moment) -> Buffer | None:
-        """The buffer of a value that no job makes: an input, a loop's state, an enlarged constant."""
-        if (value.tensor.constant or value.producer) and value not in self._enlarged:
+    def _given(self, value: Value, reader: Kernel, start: Moment) -> Buffer | None:
+        """The buffer of a value that no kernel makes: an input, a loop's state, an enlarged constant."""
+        if (value.tensor.constant or self._program.producer(value)) and value not in self._enlarged:
             return None
         device = self._homes.get(value, reader.device)
-        if (value, device) not in self._unmade and device:
+        if (value, device) not in self._unmade and device != HOST_MEMORY:
             born = _BEGINNING if value in self._inputs else start
             buffer = Buffer(value.name, value.tensor.bytes, born, start, temporary=False)
             self._unmade[value, device] = self._allocate(device, buffer)
@@ -76,7 +93,7 @@ class Footprint:
 def _overwritten(operands: Sequence[Buffer | None], result: Value, start: Moment) -> Buffer | None:
     """A temporary of the right size that nothing else will read, or is still reading."""
     for buffer in operands:
-        is_spent = buffer and buffer.temporary and not buffer.unmet_reads and buffer.dies[0] <= start[0]
+        is_spent = buffer and buffer.temporary and not buffer.unmet_reads and buffer.dies <= start
         if buffer and is_spent and buffer.bytes == result.tensor.bytes:
             return buffer
     return None

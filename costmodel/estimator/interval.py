@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from costmodel.estimator.run import Run
-from costmodel.timing.model import Evidence, TimeModel
+from costmodel.timing.model import TimeModel
 
 #: The host time of one and the same call differs about this much between the machines of the public tables.
 _HOST_SPREAD = 1.7
@@ -23,13 +23,10 @@ class Certainty(NamedTuple):
 def certainty(run: Run, models: Iterable[TimeModel]) -> Certainty:
     """The devices' validation errors, widened where a slower or faster host would show."""
     latency_s = run.latency_s
-    issuing_s = max([job.issued_s for job in run.order if job.issue_s], default=0.0)
-    waiting_s = min(sum([job.wait_s for job in run.order]), latency_s) if issuing_s else 0.0
+    issuing_s = max([task.issued_s for task in run.order if task.issue_s], default=0.0)
+    waiting_s = min(sum([task.wait_s for task in run.order]), latency_s) if issuing_s else 0.0
     notes = (_HOST_BOUND,) if waiting_s > _HOST_BOUND_SHARE * latency_s else ()
-    bands = [
-        model.interval(member.runtime.evidence.get(member.device.kind, Evidence.NONE))
-        for model, member in zip(models, run.members.values(), strict=True)
-    ]
+    bands = [model.interval(setup.evidence) for model, setup in zip(models, run.setups, strict=True)]
     if not all(bands):
         return Certainty(None, notes)
     factors = [factor for band in bands for factor in band or ()]

@@ -1,42 +1,226 @@
-"""Cutting a program into the regions within which a runtime may fuse."""
+"""From a program to kernels: each region through its runtime, with the transfers between memories."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from costmodel.estimator.members import Member
-from costmodel.ir.program import Program, Step
-from costmodel.ir.work import Kind
-from costmodel.ops.counting import work
-from costmodel.runtimes import plain
-from costmodel.runtimes.kernel import Kernel, Region
+from costmodel.common.names import UniqueNames
+from costmodel.estimator.placement import Placement
+from costmodel.estimator.setup import DeviceSetup, check_size
+from costmodel.estimator.weights import weight_bytes_by_device
+from costmodel.hardware.cluster import Cluster, Link
+from costmodel.ir.node import Node
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
+from costmodel.ir.tensor import tensor
+from costmodel.ir.work import Kind, Work
+from costmodel.ops.counting import work as bytes_only_work
+
+HOST = "host"
+#: Kernels name devices by their place in the estimate, so that like devices can share them.
+HOST_MEMORY = -1
 
 
-def lowered(region: Region, member: Member) -> list[Kernel]:
-    if not region.steps[0].conflicted:
-        return member.runtime.lower(region, member.target)
-    bytes_only = replace(member.target, work=lambda node: work(node, Kind.OTHER))
-    return plain.RUNTIME.lower(region, bytes_only)
+class Cost(NamedTuple):
+    """What is timed once for all the kernels that have it."""
+
+    device: int
+    work: Work
+    #: Of one of those kernels. A transfer has none, but has a link and a lane.
+    node: Node | None
+    link: Link | None = None
+    lane: str = ""
+    elided: bool = False
 
 
-def regions(program: Program, placed: Mapping[Step, str], only_device: str) -> list[tuple[str, Region]]:
-    """Each region with its device, in an order that they can run in.
+@dataclass(slots=True, eq=False)
+class Kernel:
+    name: str
+    #: As the runtime's own profiler would call it.
+    op: str
+    work: Work
+    #: The model's steps that it stands for, the main one first. An inserted kernel names the one it serves.
+    steps: tuple[Step, ...]
+    #: Its operands, or their copies on its device.
+    inputs: Sequence[Value | None]
+    outputs: tuple[Value, ...]
+    #: The memory that its results land in.
+    device: int
+    #: Places in `Lowered.costs`, and in `Lowered.kernels`.
+    cost: int
+    needs: list[int]
+    repeats: int
+    priority: float
+    inserted: bool
+    elided: bool = False
+
+
+@dataclass(eq=False)
+class Lowered:
+    """All of an estimate that does not depend on how fast the devices are."""
+
+    program: Program
+    #: In topological order, each with a name of its own.
+    kernels: list[Kernel]
+    costs: list[Cost]
+    homes: Mapping[Value, int]
+    weight_bytes: list[int]
+
+
+def lower(
+    program: Program,
+    setups: Sequence[DeviceSetup],
+    placement: Placement,
+    cluster: Cluster | None,
+    host_links: Mapping[int, Link],
+) -> Lowered:
+    linker = _Linker(program, [setup.name for setup in setups], cluster, placement.homes, host_links)
+    for device, steps, kept in _regions(program, placement.steps):
+        linker.add(_kernel_steps(program, steps, kept, setups[device]), device, setups[device])
+    weight_bytes = weight_bytes_by_device(program, len(setups), *placement)
+    return Lowered(program, linker.finish(), linker.costs, placement.homes, weight_bytes)
+
+
+def _kernel_steps(program: Program, steps: list[Step], kept: set[Value], setup: DeviceSetup) -> list[Step]:
+    """A step for each kernel of one region."""
+    if setup.runtime.lower is None or steps[0].conflicted:
+        return steps
+    region = program.region(steps, kept)
+    for step in region.steps if setup.settings.rules else ():
+        if step.node.name:
+            region.pin(step)
+    setup.runtime.lower(region, setup.target)
+    return region.steps
+
+
+def _regions(program: Program, placed: Mapping[Step, int]) -> list[tuple[int, list[Step], set[Value]]]:
+    """The steps that may fuse, with their device and the values needed outside, in an order to run in.
 
     A step's stage counts the borders on the way to it: another device, a loop's edge, a control dependency.
     Steps of one stage cannot lead to each other through another region, so fusing them makes no cycle.
     """
     steps = [step for step in program.steps if not step.folded]
-    kept = set(program.outputs)
+    kept = program.kept.copy()
     if not placed and not any(step.after or step.repeats != 1 or step.conflicted for step in steps):
-        return [(only_device, Region(steps, kept))] if steps else []
-
-    keys: dict[Step, tuple[int, str, int, bool]] = {}
-    grouped: dict[tuple[int, str, int, bool], list[Step]] = {}
+        return [(0, steps, kept)] if steps else []
+    keys: dict[Value | None, tuple[int, int, int, bool]] = {}
+    grouped: dict[tuple[int, int, int, bool], list[Step]] = {}
     for step in steps:
-        where = (placed.get(step, only_device), step.repeats, step.conflicted)
-        read = [(value, keys[value.producer]) for value in step.inputs if value and value.producer in keys]
+        where = (placed.get(step, 0), step.repeats, step.conflicted)
+        read = [(value, keys[value]) for value in step.inputs if value and value in keys]
         stages = [key[0] + (key[1:] != where) for _, key in read]
-        stages += [keys[value.producer][0] + 1 for value in step.after if value.producer in keys]
-        keys[step] = own = (max(stages, default=0), *where)
+        stages += [keys[value][0] + 1 for value in step.after if value in keys]
+        own = (max(stages, default=0), *where)
+        keys.update(dict.fromkeys(step.outputs, own))
         grouped.setdefault(own, []).append(step)
         kept.update(step.after, [value for value, key in read if key != own])
-    return [(key[1], Region(grouped[key], kept)) for key in sorted(grouped)]
+    return [(key[1], grouped[key], kept) for key in sorted(grouped)]
+
+
+class _Linker:
+    """Gives each kernel what it waits for. Regions must be added in topological order."""
+
+    def __init__(
+        self,
+        program: Program,
+        names: Sequence[str],
+        cluster: Cluster | None,
+        homes: Mapping[Value, int],
+        host_links: Mapping[int, Link],
+    ) -> None:
+        self.costs: list[Cost] = []
+        self._kernels: list[Kernel] = []
+        self._names, self._cluster, self._homes, self._host_links = [*names, HOST], cluster, homes, host_links
+        self._inputs, self._outputs = set(program.inputs), program.outputs
+        self._makers: dict[Value | None, int] = {}
+        self._copies: dict[tuple[Value, int], Value] = {}
+
+    def add(self, steps: list[Step], device: int, setup: DeviceSetup) -> None:
+        makers, kernels, work_of = self._makers, self._kernels, setup.target.work
+        may_transfer = self._cluster is not None or bool(self._host_links)
+        first, previous = True, 0
+        # Equal layers share one Work, and its identity is far quicker to hash than its fields.
+        costs: dict[tuple[int, bool], tuple[int, Work]] = {}
+        for step in steps:
+            sources, reads = step.sources(), step.inputs
+            main = sources[0]
+            work = step.work or (
+                bytes_only_work(step.node, Kind.OTHER) if main.conflicted else work_of(step.node)
+            )
+            if may_transfer:
+                reads = [value and self._brought(value, device, main) for value in reads]
+            needs, priority = [makers[value] for value in reads if value in makers], main.priority
+            for source in sources:
+                if source.after:
+                    needs += [makers[value] for value in source.after if value in makers]
+                if source.priority < priority:
+                    priority = source.priority
+            if step.inserted and not needs and not first:
+                # A weight's cast is ready from the start, but a runtime makes it only when it gets there.
+                needs.append(previous)
+            key = (id(work), step.elided)
+            if key not in costs:
+                costs[key] = self._new_cost(step, work, device, setup), work
+            cost, first, previous = costs[key][0], False, len(kernels)
+            for value in step.outputs:
+                makers[value] = previous
+            kernels.append(
+                Kernel(
+                    step.name, step.label or step.op_name, self.costs[cost].work, sources, reads,
+                    step.outputs, device, cost, needs, main.repeats, priority, step.inserted, step.elided,
+                )
+            )  # fmt: skip
+
+    def finish(self) -> list[Kernel]:
+        """With the outputs sent back to the host, and every name unique."""
+        kernels = self._kernels
+        for value in dict.fromkeys(self._outputs):
+            maker = kernels[self._makers[value]] if value in self._makers else None
+            if maker and (link := self._host_links.get(maker.device)):
+                self._transfer("DeviceToHost", value, maker.device, HOST_MEMORY, link, maker.steps[0], 1)
+        if len({kernel.name for kernel in kernels}) < len(kernels):
+            wishes = [("", f"{k.name}:{k.op}") if k.inserted else (k.name, k.name) for k in kernels]
+            for kernel, name in zip(kernels, UniqueNames().claim_all(wishes), strict=True):
+                kernel.name = name
+        return kernels
+
+    def _new_cost(self, step: Step, work: Work, device: int, setup: DeviceSetup) -> int:
+        check_size(work)
+        self.costs.append(Cost(device, setup.target.in_arithmetic_type(work), step.node, elided=step.elided))
+        return len(self.costs) - 1
+
+    def _brought(self, value: Value, device: int, reader: Step) -> Value:
+        """`value` in the memory of `device`. It is sent there once, however many kernels read it."""
+        if (value, device) in self._copies:
+            return self._copies[value, device]
+        maker = self._kernels[self._makers[value]] if value in self._makers else None
+        source = maker.device if maker else self._homes.get(value)
+        if source is None or source == device:
+            link = self._host_links.get(device) if value in self._inputs else None
+            return (
+                self._transfer("HostToDevice", value, HOST_MEMORY, device, link, reader, 1) if link else value
+            )
+        assert self._cluster is not None
+        sent = value if maker else self._brought(value, source, reader)
+        link = self._cluster.link(self._names[source], self._names[device])
+        repeats = min(maker.repeats if maker else 1, reader.repeats)
+        self._copies[value, device] = self._transfer("Transfer", sent, source, device, link, reader, repeats)
+        return self._copies[value, device]
+
+    def _transfer(
+        self, op: str, value: Value, source: int, target: int, link: Link, served: Step, repeats: int
+    ) -> Value:
+        sent, lane = value.tensor, f"{self._names[source]}->{self._names[target]}"
+        copy = Value(value.name, tensor(sent.dtype, sent.shape) if sent.constant else sent)
+        work = Work(Kind.COPY, sent.dtype, writes=(sent.bytes,), elements=sent.size)
+        check_size(work)
+        needs = [self._makers[value]] if value in self._makers else []
+        self._makers[copy], self._copies[value, target] = len(self._kernels), copy
+        self._kernels.append(
+            Kernel(
+                f"{value.name}:{lane}", op, work, (served,), [value], (copy,),
+                target, len(self.costs), needs, repeats, served.priority, inserted=True,
+            )
+        )  # fmt: skip
+        self.costs.append(Cost(target, work, None, link, lane))
+        return copy

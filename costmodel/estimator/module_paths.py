@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from costmodel.estimator.weights import stored_behind
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
 
 
 def modules_of(program: Program) -> dict[str, str]:
@@ -35,19 +36,14 @@ def _owners(program: Program, running: Sequence[Step]) -> dict[Step, str]:
     seen: set[Value] = set()
     owners: dict[Step, str] = {}
     for step in running:
-        weights = [*stored.intersection(step.inputs), *stored_behind(step.inputs, stored, seen)]
+        weights = [*stored.intersection(step.inputs), *stored_behind(program, step.inputs, stored, seen)]
         if names := [weight.name for weight in weights]:
             owners[step] = max(_parent(name.strip("/").replace("/", ".")) for name in names)
     # Exporters rename a linear layer's transposed weight, but its bias keeps the layer's name.
     for step, owner in owners.items():
         for value in step.inputs if owner and step.op == "Add" else ():
-            if (
-                value
-                and value.producer
-                and value.producer.op == "MatMul"
-                and owners.get(value.producer) == ""
-            ):
-                owners[value.producer] = owner
+            if (product := program.producer(value, "MatMul")) and owners.get(product) == "":
+                owners[product] = owner
     return owners
 
 

@@ -12,7 +12,7 @@ from costmodel.common.errors import OptionError, UnknownOptionError, check_choic
 from costmodel.common.limits import MAX_DIMENSION, MAX_RANK
 from costmodel.ir.tensor import Array, Shape
 from costmodel.ir.work import UserRule
-from costmodel.runtimes.precision import DTYPES, WEIGHT_DTYPES
+from costmodel.passes.precision import DTYPES, WEIGHT_DTYPES
 from costmodel.runtimes.registry import RUNTIME_NAMES
 from costmodel.schedule.policies import POLICIES
 from costmodel.schedule.scheduler import ReadyQueue

@@ -30,7 +30,7 @@ _TABLES: dict[str, tuple[Any, Callable[[Run], Iterable[Any]]]] = {
 }
 #: Figures that are worked out on first use, and saved.
 _FIGURES = (
-    *("macs", "flops", "parameters", "weight_bytes", "peak_memory_bytes", "fits", "bottleneck"),
+    *("specs", "macs", "flops", "parameters", "weight_bytes", "peak_memory_bytes", "fits", "bottleneck"),
     *("time_by_bound_s", "inaccurate_share", "inaccurate_nodes", "critical_path", "critical_path_s", "edges"),
 )
 
@@ -52,8 +52,6 @@ class Estimate(KernelTables, Reported):
     dims: dict[str, int]
     #: What else a reader should know, such as that the device is uncalibrated.
     notes: tuple[str, ...]
-    #: The spec of each device, by its lane's name.
-    specs: dict[str, dict[str, Any]]
     #: None in one read from a file, which comes with everything worked out.
     _scheduled: Run | None = None
     _rows: dict[str, list[Any]] = field(default_factory=dict)
@@ -62,6 +60,11 @@ class Estimate(KernelTables, Reported):
     def _run(self) -> Run:
         assert self._scheduled is not None
         return self._scheduled
+
+    @cached_property
+    def specs(self) -> dict[str, dict[str, Any]]:
+        """The spec of each device, by its lane's name."""
+        return {setup.name: setup.device.to_dict() for setup in self._run.setups}
 
     @cached_property
     def macs(self) -> int:

@@ -1,16 +1,16 @@
 """One scheduled run, and everything that can be read off it. Each part is worked out on first use."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from costmodel.common.cache import Cache
 from costmodel.common.caveats import Caveat
 from costmodel.estimator import attribution
 from costmodel.estimator.attribution import Charge, bound_of
 from costmodel.estimator.footprint import Footprint
-from costmodel.estimator.jobs import HOST, Job
-from costmodel.estimator.members import Member
+from costmodel.estimator.lowering import HOST, Lowered
 from costmodel.estimator.module_paths import modules_of
 from costmodel.estimator.result_rows import (
     BufferRow,
@@ -22,29 +22,34 @@ from costmodel.estimator.result_rows import (
     PoolRow,
     TensorRow,
 )
+from costmodel.estimator.setup import DeviceSetup
+from costmodel.estimator.tasks import KernelTask
 from costmodel.ir.node import Node
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.patterns import is_conversion
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import Shape
-from costmodel.ir.work import Work
 from costmodel.ops.parameters import count_parameters
-from costmodel.runtimes.precision import before_conversion
-from costmodel.schedule.liveness import Peak, peak_of, pool
+from costmodel.schedule.liveness import Moment
 
 
 @dataclass(eq=False)
 class Run:
-    #: As stored, and after any what-if.
+    #: As stored, before any what-if.
     stored: Program
-    program: Program
-    members: Mapping[str, Member]
-    homes: Mapping[Value, str]
-    weight_bytes_by_device: Mapping[str, int]
-    order: Sequence[Job]
-    work: Callable[[Node], Work]
+    lowered: Lowered
+    setups: Sequence[DeviceSetup]
+    order: Sequence[KernelTask]
+    cache: Cache
+
+    def __post_init__(self) -> None:
+        self.program, self.work = self.lowered.program, self.setups[0].target.work
+        #: The memories' names, with the host's last.
+        self._names = [*(setup.name for setup in self.setups), HOST]
 
     @cached_property
     def latency_s(self) -> float:
-        return max([job.end_s for job in self.order], default=0.0)
+        return max([task.end_s for task in self.order], default=0.0)
 
     @cached_property
     def counts(self) -> tuple[int, int]:
@@ -66,7 +71,9 @@ class Run:
 
     @cached_property
     def caveats(self) -> dict[str, tuple[Caveat, ...]]:
-        return attribution.caveats_of(self.program, self.order, self.work)
+        key = ("caveats", self.program)
+        own = self.cache.stage(key, lambda: attribution.own_caveats(self.program, self.work), len)
+        return attribution.caveats_of(self.program, self.order, own)
 
     @cached_property
     def critical(self) -> tuple[list[str], float]:
@@ -78,15 +85,15 @@ class Run:
 
     def time_by_bound(self) -> dict[str, float]:
         """Longest first. Waiting for the host counts as launch time."""
-        times_s: dict[str, float] = {"launch": sum(job.wait_s for job in self.order)}
-        for job in self.order:
-            times_s[job.timing.bound] = times_s.get(job.timing.bound, 0.0) + job.duration_s
+        times_s: dict[str, float] = {"launch": sum(task.wait_s for task in self.order)}
+        for task in self.order:
+            times_s[task.timing.bound] = times_s.get(task.timing.bound, 0.0) + task.duration_s
         return {bound: s for bound, s in sorted(times_s.items(), key=lambda item: -item[1]) if s}
 
     def edges(self) -> list[tuple[str, str]]:
         sources = {value: name for name, value in self.program.sources.items()}
         pairs = (
-            (value.producer.name if value.producer else sources.get(value), step.name)
+            (producer.name if (producer := self.program.producer(value)) else sources.get(value), step.name)
             for step in self.program.steps
             for value in (*step.inputs, *step.after)
             if value
@@ -94,9 +101,10 @@ class Run:
         return list(dict.fromkeys((a, b) for a, b in pairs if a is not None and a != b))
 
     def node_rows(self) -> Iterator[NodeRow]:
-        only = next(iter(self.members)) if len(self.members) == 1 else ""
+        only = self._names[0] if len(self.setups) == 1 else ""
         for name, value in self.program.sources.items():
-            op, device = "Weight" if value.tensor.constant else "Input", self.homes.get(value, only)
+            op = "Weight" if value.tensor.constant else "Input"
+            device = self._names[self.lowered.homes[value]] if value in self.lowered.homes else only
             shapes, names = (value.tensor.shape,), (value.name,)
             no_cost = (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, "none", False)
             yield NodeRow(name, op, device, "", *no_cost, (), shapes, 1, "", (), names)
@@ -106,12 +114,12 @@ class Run:
 
     def _node_row(self, step: Step, only_device: str) -> NodeRow:
         charge, repeats = self._charges.get(step.name) or Charge(), step.repeats
-        job, work = charge.job, None if step.folded else self.work(step.node)
+        task, work = charge.task, None if step.folded else self.work(step.node)
         return NodeRow(
             step.name,
             step.node.op,
-            job.device if job else only_device,
-            job.name if job and not job.kernel.elided else "",
+            self._names[task.kernel.device] if task else only_device,
+            task.name if task and not task.kernel.elided else "",
             work.macs * repeats if work else 0,
             work.flops * repeats if work else 0,
             work.bytes * repeats if work else 0,
@@ -120,39 +128,43 @@ class Run:
             charge.time_s,
             charge.start_s,
             charge.end_s,
-            bound_of(job) if job else "none",
+            bound_of(task) if task else "none",
             step.name in self.caveats,
             tuple([operand.shape for operand in step.node.inputs if operand]),
             step.node.output_shapes,
             repeats,
             self._modules[step.name],
-            tuple([before_conversion(value).name for value in step.inputs if value]),
+            tuple([self._before_conversion(value).name for value in step.inputs if value]),
             tuple([value.name for value in step.outputs]),
         )
 
+    def _before_conversion(self, value: Value) -> Value:
+        step = self.program.producer(value)
+        return step.input(0) if step and is_conversion(step) else value
+
     def kernel_rows(self) -> Iterator[KernelRow]:
         _ = self.pool_rows  # numbers the blocks
-        shown = [job for job in self.order if not job.kernel.elided]
-        for job in sorted(shown, key=lambda job: job.start_s):
-            kernel, work, repeats = job.kernel, job.kernel.work, job.repeats
-            buffer = self._footprint.result_buffers.get(job)
+        shown = [task for task in self.order if not task.kernel.elided]
+        for task in sorted(shown, key=lambda task: task.start_s):
+            kernel, work, repeats = task.kernel, task.kernel.work, task.repeats
+            buffer = self._footprint.result_buffers.get(kernel)
             yield KernelRow(
-                job.name,
+                task.name,
                 kernel.op,
                 tuple(dict.fromkeys(step.name for step in kernel.steps)),
-                job.lane,
+                task.lane,
                 repeats,
-                job.start_s,
-                job.end_s,
-                job.wait_s + job.duration_s,
-                bound_of(job),
-                job.device or HOST,
+                task.start_s,
+                task.end_s,
+                task.wait_s + task.duration_s,
+                bound_of(task),
+                self._names[kernel.device],
                 kernel.inserted,
-                job.timing.compute_s * repeats,
-                job.timing.memory_s * repeats,
-                job.wait_s,
-                job.issue_s,
-                job.issued_s,
+                task.timing.compute_s * repeats,
+                task.timing.memory_s * repeats,
+                task.wait_s,
+                task.issue_s,
+                task.issued_s,
                 work.macs * repeats,
                 work.flops * repeats,
                 work.bytes * repeats,
@@ -161,7 +173,7 @@ class Run:
                 tuple([value.tensor.shape for value in kernel.outputs]),
                 tuple([value.name for value in kernel.outputs]),
                 self._modules[kernel.steps[0].name],
-                *_window(job),
+                *_window(task),
                 buffer.block if buffer else None,
             )
 
@@ -170,36 +182,39 @@ class Run:
             yield TensorRow(name, value.tensor.shape, value.tensor.dtype, value.tensor.bytes)
 
     def lane_rows(self) -> Iterator[LaneRow]:
-        busy_s = {(name, "device"): 0.0 for name in self.members}
-        for job in self.order:
-            lane = (job.lane, "link" if job.is_transfer else "device")
-            busy_s[lane] = busy_s.get(lane, 0.0) + job.duration_s
-            if job.issue_s:
-                host = (f"{job.lane}:{HOST}", "host")
-                busy_s[host] = busy_s.get(host, 0.0) + job.issue_s
+        busy_s = {(setup.name, "device"): 0.0 for setup in self.setups}
+        for task in self.order:
+            lane = (task.lane, "link" if task.is_transfer else "device")
+            busy_s[lane] = busy_s.get(lane, 0.0) + task.duration_s
+            if task.issue_s:
+                host = (f"{task.lane}:{HOST}", "host")
+                busy_s[host] = busy_s.get(host, 0.0) + task.issue_s
         for (name, kind), seconds in busy_s.items():
             yield LaneRow(name, kind, seconds, min(seconds / self.latency_s, 1.0) if self.latency_s else 0.0)
 
     def memory_rows(self) -> Iterator[MemoryRow]:
-        for name, member in self.members.items():
-            weights, peak = self.weight_bytes_by_device[name], self._peaks[name]
-            total, capacity = weights + peak.bytes, member.device.memory_bytes
-            reserve = member.runtime.reserve_bytes(member.device, weights, peak.bytes) if total else 0
+        for setup, weights, peak in zip(
+            self.setups, self.lowered.weight_bytes, self._footprint.peaks, strict=True
+        ):
+            total, capacity = weights + peak.bytes, setup.device.memory_bytes
+            reserve = setup.runtime.reserve_bytes(setup.device, peak.bytes) if total else 0
             fits = None if capacity is None else total + reserve <= capacity
-            yield MemoryRow(name, capacity, weights, peak.bytes, total, reserve, fits, peak.moment[0])
+            yield MemoryRow(
+                setup.name, capacity, weights, peak.bytes, total, reserve, fits, self._time_s(peak.moment)
+            )
 
     @cached_property
     def pool_rows(self) -> list[PoolRow]:
-        return [PoolRow(name, *pool(buffers)) for name, buffers in self._footprint.buffers.items()]
+        return [PoolRow(name, *use) for name, use in zip(self._names, self._footprint.pools, strict=False)]
 
     def buffer_rows(self) -> Iterator[BufferRow]:
         _ = self.pool_rows  # numbers the blocks
-        for device, buffers in self._footprint.buffers.items():
-            peak = self._peaks[device].moment
+        footprint, time_s = self._footprint, self._time_s
+        for device, buffers, top in zip(self._names, footprint.buffers, footprint.peaks, strict=False):
+            peak = top.moment
             for b in buffers:
-                yield BufferRow(
-                    b.tensor, device, b.bytes, b.born[0], b.dies[0], b.block, b.born <= peak <= b.dies
-                )
+                life_s = time_s(b.born), time_s(b.dies)
+                yield BufferRow(b.tensor, device, b.bytes, *life_s, b.block, b.born <= peak <= b.dies)
 
     def caveat_rows(self) -> Iterator[CaveatRow]:
         reached: dict[Caveat, list[str]] = {}
@@ -222,22 +237,46 @@ class Run:
         return modules_of(self.program)
 
     @cached_property
-    def _footprint(self) -> Footprint:
-        return Footprint(self.program, self.order, list(self.members), self.homes)
+    def _events(self) -> Sequence[int]:
+        """Task i's start is event 2i and its end 2i + 1. They are sorted by time, then by number."""
+        events = range(2 * len(self.order))
+        if len(self.setups) == 1 and not any(cost.link for cost in self.lowered.costs):
+            return events
+        return tuple(sorted(events, key=self._event_s))
+
+    def _event_s(self, event: int) -> float:
+        task = self.order[event // 2]
+        return task.end_s if event % 2 else task.start_s
+
+    def _time_s(self, moment: Moment) -> float:
+        """Moments count the events from 1, between the run's beginning and its end."""
+        if moment > len(self._events):
+            return self.latency_s
+        return self._event_s(self._events[moment - 1]) if moment else 0.0
 
     @cached_property
-    def _peaks(self) -> dict[str, Peak]:
-        return {name: peak_of(buffers) for name, buffers in self._footprint.buffers.items()}
+    def _footprint(self) -> Footprint:
+        kernels = tuple([task.kernel for task in self.order])
+
+        def follow() -> Footprint:
+            moments = [0] * len(self._events)
+            for moment, event in enumerate(self._events, start=1):
+                moments[event] = moment
+            return Footprint(self.lowered, kernels, list(zip(moments[::2], moments[1::2], strict=True)))
+
+        return self.cache.stage(
+            ("footprint", self.lowered, kernels, self._events), follow, lambda _: len(kernels)
+        )
 
 
-def _window(job: Job) -> tuple[Shape, Shape, Shape, Shape]:
+def _window(task: KernelTask) -> tuple[Shape, Shape, Shape, Shape]:
     """The kernel shape, strides, pads and dilations of a convolution or pool."""
-    if job.kernel.inserted:
+    if task.kernel.inserted:
         return (), (), (), ()
-    attrs = job.kernel.steps[0].node.attrs
+    attrs = task.kernel.steps[0].node.attrs
     kernel, strides, pads, dilations = (
         value if isinstance(value := attrs.get(name), tuple) else ()
         for name in ("kernel_shape", "strides", "pads", "dilations")
     )
-    conv = job.kernel.work.conv
+    conv = task.kernel.work.conv
     return (conv.kernel, conv.strides, pads, conv.dilations) if conv else (kernel, strides, pads, dilations)

@@ -1,15 +1,18 @@
 """Which stored tensors each device holds, and which folded results outgrow what is stored."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
 
 _READS_NO_ELEMENTS = ("Shape", "Size")
 #: Shapes and indices stay below this, and are not worth following.
 _SMALL_BYTES = 1024
 
 
-def stored_behind(values: Iterable[Value | None], stored: set[Value], seen: set[Value]) -> Iterator[Value]:
+def stored_behind(
+    program: Program, values: Iterable[Value | None], stored: set[Value], seen: set[Value]
+) -> Iterator[Value]:
     """The members of `stored` that constant `values` are made from. `seen` grows, and is skipped."""
     pending = list(values)
     while pending:
@@ -19,23 +22,25 @@ def stored_behind(values: Iterable[Value | None], stored: set[Value], seen: set[
         seen.add(value)
         if value in stored:
             yield value
-        elif value.producer and value.producer.op not in _READS_NO_ELEMENTS:
-            pending += value.producer.inputs
+        elif (step := program.producer(value)) and step.op not in _READS_NO_ELEMENTS:
+            pending += step.inputs
 
 
 def weight_bytes_by_device(
-    program: Program, names: Sequence[str], placed: Mapping[Step, str], homes: Mapping[Value, str]
-) -> dict[str, int]:
+    program: Program, devices: int, placed: Mapping[Step, int], homes: Mapping[Value, int]
+) -> list[int]:
     """A weight is on every device that reads it, unless it has a home. An unread one is on the first."""
     stored = set(program.weights)
-    held: dict[str, set[Value]] = {name: set() for name in names}
-    seen: dict[str, set[Value]] = {name: set() for name in names}
-    for step, name in placed.items():
-        held[name].update(stored_behind([v for v in step.inputs if v not in homes], stored, seen[name]))
+    held: list[set[Value]] = [set() for _ in range(devices)]
+    seen: list[set[Value]] = [set() for _ in range(devices)]
+    for step, device in placed.items():
+        held[device].update(
+            stored_behind(program, [v for v in step.inputs if v not in homes], stored, seen[device])
+        )
     for value in stored.intersection(homes):
         held[homes[value]].add(value)
-    held[names[0]] |= stored.difference(*held.values())
-    return {name: sum(value.tensor.bytes for value in values) for name, values in held.items()}
+    held[0] |= stored.difference(*held)
+    return [sum([value.tensor.bytes for value in values]) for values in held]
 
 
 def enlarged_constants(program: Program) -> set[Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from costmodel.common.errors import GraphError, OptionError, suggest
@@ -61,8 +61,6 @@ class CheckedGraph:
     settings: Mapping[str, Any]
     #: Some node may be no ancestor of the outputs.
     has_unused: bool = False
-    #: Bound programs by their bindings, so that the points of a sweep share them.
-    programs: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def captures(self) -> list[str]:

@@ -1,10 +1,19 @@
 """The read-only view of one operator that shape rules and work rules see."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from types import MappingProxyType
 from typing import Any
 
 from costmodel.ir.tensor import Shape, Tensor
+
+MICROSOFT = "com.microsoft."
+
+
+def op_names(names: str, domain: str = "") -> frozenset[str]:
+    """From names with spaces between them. `domain` ends with its dot."""
+    return frozenset(domain + name for name in names.split())
 
 
 def qualify(domain: str, op: str) -> str:
@@ -58,3 +67,31 @@ class Node:
         operand = self.optional(index)
         value = operand.value if operand else None
         return None if value is None else tuple(int(element) for element in value.flat)
+
+
+def node_like(
+    old: Node,
+    op: str,
+    attrs: Mapping[str, Any],
+    inputs: tuple[Tensor | None, ...],
+    outputs: tuple[Tensor, ...],
+) -> Node:
+    """The shared Node of an edited step. `op` is qualified; without one, that of `old` stays."""
+    op = op or old.qualified_op
+    try:
+        return _shared_node(op, old.opset, tuple(attrs.items()), inputs, outputs, old.name)
+    except TypeError:  # an attribute holds a tensor, which has no hash
+        return replace(old, attrs=attrs, inputs=inputs, outputs=outputs)
+
+
+@lru_cache(maxsize=1 << 13)
+def _shared_node(
+    qualified_op: str,
+    opset: int,
+    attrs: tuple[tuple[str, Any], ...],
+    inputs: tuple[Tensor | None, ...],
+    outputs: tuple[Tensor, ...],
+    name: str,
+) -> Node:
+    domain, _, op = qualified_op.rpartition(".")
+    return Node(op, domain, opset, MappingProxyType(dict(attrs)), inputs, outputs, name)

@@ -76,12 +76,13 @@ class Contents:
         pending = [self]
         while pending:
             top = pending[-1]
-            if top.recipe is None:
+            recipe = top.recipe  # read once, as another thread may resolve it meanwhile
+            if recipe is None:
                 pending.pop()
-            elif waiting := [t.contents for t in top.recipe.operands if t.contents and t.contents.recipe]:
+            elif waiting := [t.contents for t in recipe.operands if t.contents and t.contents.recipe]:
                 pending += waiting
             else:
-                top.array, top.recipe = top.recipe.compute(), None
+                top.array, top.recipe = recipe.compute(), None
         return self.array
 
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from math import isfinite
 from numbers import Integral, Real
 
+from costmodel.common.cache import ByIdentity, Cache
 from costmodel.common.errors import OptionError
 from costmodel.ir.node import Node
 from costmodel.ir.operator import Operator
-from costmodel.ir.program import Step
+from costmodel.ir.step import Step
 from costmodel.ir.tensor import Shape, dtype_name
 from costmodel.ir.work import Kind, OpCost, UserRule, Work
 from costmodel.ops.control import stated_work
@@ -17,21 +18,26 @@ from costmodel.ops.registry import work_of
 
 
 class Costing:
-    def __init__(self, rules: Mapping[str, UserRule]) -> None:
+    def __init__(self, rules: Mapping[str, UserRule], cache: Cache) -> None:
         self._rules = rules
-        self.works: dict[Node, Work] = {}
-        #: Nodes that their rule refused, with its reason. They are charged their bytes,
-        #: which is allowed only where they are already marked for a guessed shape.
-        self.refusals: dict[Node, str] = {}
+        #: Equal for costings that count alike.
+        self.key = tuple((op, ByIdentity(rule)) for op, rule in rules.items())
+        self._works = cache.table("work", self.key)
 
     def work(self, node: Node) -> Work:
-        found = self.works.get(node)
+        found: Work | None = self._works.get(node)
         if found is None:
-            found = self.works[node] = self._users_work(node) if node.name else self._built_in_work(node)
+            found = self._works[node] = self._users_work(node) if node.name else self._built_in_work(node)
         return found
 
+    def refusal(self, node: Node) -> str | None:
+        """Why its rule refused a node. It is charged its bytes, which only a guessed shape excuses."""
+        self.work(node)
+        cause: str | None = self._works.get((node, "refusal"))
+        return cause
+
     def weigh(self, step: Step) -> int:
-        if step.folded:
+        if step.is_static:
             return 0
         counted = self.work(step.node)
         return (counted.flops + counted.bytes) * step.repeats
@@ -54,7 +60,7 @@ class Costing:
         try:
             return work_of(node)
         except RULE_ERRORS as error:
-            self.refusals[node] = str(error)
+            self._works[node, "refusal"] = str(error)
             return work(node, Kind.OTHER)
 
     def _ask(self, node: Node) -> OpCost:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from costmodel.ir.node import Node
-from costmodel.ir.program import Step, Value
+from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import Tensor
 from costmodel.ir.work import Work
 from costmodel.ops.counting import constant_bytes
@@ -34,22 +34,24 @@ def fuse(
     )
 
 
-def fuse_steps(
-    steps: Sequence[Step], outputs: Sequence[Value], work_of: Callable[[Node], Work]
-) -> tuple[Work, tuple[Value, ...]]:
-    """The fused work of `steps` (the main one first), and the values that it reads from outside.
+def operands_of(steps: Sequence[Step]) -> list[Value]:
+    """What `steps` read from outside, each once."""
+    inner = {value for step in steps for value in step.outputs}
+    return list(dict.fromkeys([v for step in steps for v in step.inputs if v and v not in inner]))
 
-    Each is read once, and only as far as the steps would read it: a fused Gather skips the same rows.
+
+def fuse_steps(steps: Sequence[Step], outputs: Sequence[Value], work_of: Callable[[Node], Work]) -> Work:
+    """The fused work of `steps`, the main one first.
+
+    Each operand is read once, and only as far as the steps would read it: a fused Gather skips the same rows.
     """
     parts = [work_of(step.node) for step in steps]
-    inner = {value for step in steps for value in step.outputs}
-    reads: dict[Value, int] = {}
+    reads = dict.fromkeys(operands_of(steps), 0)
     for step, part in zip(steps, parts, strict=True):
         for value, read in zip(step.inputs, part.reads, strict=False):
-            if value is not None and value not in inner:
+            if value in reads:
                 # A view has no traffic of its own, but what follows it reads its operand.
                 viewed = not part.bytes and value is step.inputs[0]
                 needed = value.tensor.bytes if viewed else read
-                reads[value] = min(reads.get(value, 0) + needed, value.tensor.bytes)
-    fused = fuse(parts, [v.tensor for v in reads], [v.tensor for v in outputs], list(reads.values()))
-    return fused, tuple(reads)
+                reads[value] = min(reads[value] + needed, value.tensor.bytes)
+    return fuse(parts, [v.tensor for v in reads], [v.tensor for v in outputs], list(reads.values()))

@@ -4,10 +4,11 @@ A file does not say which of its tensors were trained, so each is judged by the 
 Attention masks, rotary tables and quantisation scales look like any other operand of an Add or a Mul.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from fractions import Fraction
 
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import BITS, INDEX_TYPES
 
 Use = tuple[Step, Value]
@@ -19,35 +20,35 @@ _SCORING = _RELABELLING | {"Add", "Sub", "Mul", "Div", "Where"}
 _REACH = 12
 
 
-def _uses_behind(step: Step, through: frozenset[str]) -> Iterator[Use]:
+def _uses_behind(program: Program, step: Step, through: frozenset[str]) -> Iterator[Use]:
     """The constants that reach `step` by way of the operators `through`, nearest first."""
     pending = [step]
     for reader in pending:
         for value in filter(None, reader.inputs):
             if value.tensor.constant:
                 yield reader, value
-            elif value.producer and value.producer.op in through and len(pending) < _REACH:
-                pending.append(value.producer)
+            elif (before := program.producer(value, *through)) and len(pending) < _REACH:
+                pending.append(before)
 
 
-def _masks(softmax: Step) -> Iterator[Use]:
+def _masks(program: Program, softmax: Step) -> Iterator[Use]:
     """A mask covers queries and keys and is the same for every head; a learnt position bias is not."""
-    for step, value in _uses_behind(softmax, _SCORING):
+    for step, value in _uses_behind(program, softmax, _SCORING):
         shape = value.tensor.shape
         if len(step.outputs[0].tensor.shape) > 3 and len(shape) > 1 and shape[-3:-2] in ((), (1,)):
             yield step, value
 
 
-def _frequencies(cosine: Step) -> Iterator[Use]:
+def _frequencies(program: Program, cosine: Step) -> Iterator[Use]:
     """Rotary angles are the outer product of positions and stored frequencies."""
-    for step, value in _uses_behind(cosine, _RELABELLING | {"Concat", "MatMul"}):
+    for step, value in _uses_behind(program, cosine, _RELABELLING | {"Concat", "MatMul"}):
         if step.op == "MatMul" and step.node.input(0).shape[-1] == 1:
             yield step, value
 
 
-def _rotary_factor(value: Value | None) -> Use | None:
+def _rotary_factor(program: Program, value: Value | None) -> Use | None:
     """The factor of a Mul that is the same for every head of a [batch, heads, tokens, size] tensor."""
-    step = value.producer if value else None
+    step = program.producer(value)
     if step is None or step.op != "Mul":
         return None
     heads, factor = sorted(filter(None, step.inputs), key=lambda operand: -operand.tensor.size)
@@ -56,30 +57,30 @@ def _rotary_factor(value: Value | None) -> Use | None:
     return (step, factor) if shared else None
 
 
-def _rotary_tables(total: Step) -> Iterator[Use]:
+def _rotary_tables(program: Program, total: Step) -> Iterator[Use]:
     """x * cos + rotated * sin, with both tables stored whole or gathered by position."""
-    cosine = _rotary_factor(total.inputs[0])
-    sine = cosine and _rotary_factor(total.inputs[1])
+    cosine = _rotary_factor(program, total.inputs[0])
+    sine = cosine and _rotary_factor(program, total.inputs[1])
     if cosine and sine:
         for step, factor in (cosine, sine):
             yield step, factor
-            if factor.producer and not factor.tensor.constant:
-                yield from _uses_behind(factor.producer, _RELABELLING | {"Gather"})
+            if (before := program.producer(factor)) and not factor.tensor.constant:
+                yield from _uses_behind(program, before, _RELABELLING | {"Gather"})
 
 
-def _is_dequantizing(value: Value) -> bool:
+def _is_dequantizing(program: Program, value: Value) -> bool:
     """Whether whatever multiplies `value` is a scale: it is one itself, or widened integers."""
-    maker = value.producer
+    maker = program.producer(value)
     if maker is None or maker.op not in ("DynamicQuantizeLinear", "Cast"):
         return False
     source = maker.node.input(0).dtype
     return maker.op != "Cast" or ("int" in source and BITS[source] <= 32)
 
 
-def _scales(product: Step) -> Iterator[Use]:
+def _scales(program: Program, product: Step) -> Iterator[Use]:
     left, right = product.inputs
     if left and right:
-        yield from ((product, b) for a, b in ((left, right), (right, left)) if _is_dequantizing(a))
+        yield from ((product, b) for a, b in ((left, right), (right, left)) if _is_dequantizing(program, a))
 
 
 _FINDERS = {
@@ -91,9 +92,9 @@ _FINDERS = {
 }
 
 
-def buffer_uses(steps: Iterable[Step]) -> set[Use]:
+def _buffer_uses(program: Program) -> set[Use]:
     """The operands that are masks, rotary tables or quantisation scales."""
-    return {use for step in steps if step.op in _FINDERS for use in _FINDERS[step.op](step)}
+    return {use for step in program.steps_of(*_FINDERS) for use in _FINDERS[step.op](program, step)}
 
 
 def _slots(ops: str, *positions: int) -> dict[str, Container[int]]:
@@ -163,23 +164,23 @@ def _is_weight(step: Step, position: int, value: Value) -> bool:
     # A quantised bias is int32. A lone number is a setting, unless it is on its way to being a layer's bias.
     numeric = operand.dtype not in INDEX_TYPES or op == "DequantizeLinear"
     return numeric and (
-        operand.size > 1 or (step.folded and operand.size == step.outputs[0].tensor.size == 1)
+        operand.size > 1 or (step.is_static and operand.size == step.outputs[0].tensor.size == 1)
     )
 
 
-def _is_sized_by_input(value: Value) -> bool:
+def _is_sized_by_input(program: Program, value: Value) -> bool:
     """A ConstantOfShape stands for a weight only if its shape is stored too."""
-    maker = value.producer
+    maker = program.producer(value)
     shape = maker.inputs[0] if maker and maker.op == "ConstantOfShape" else None
-    return bool(shape and shape.producer and shape.producer.op != "Constant")
+    return bool((source := program.producer(shape)) and source.op != "Constant")
 
 
 def count_parameters(program: Program) -> int:
     """Logical weight elements, each stored tensor once, followed through the steps that are folded."""
-    buffers = buffer_uses(program.steps)
+    buffers = _buffer_uses(program)
     used: dict[Value, Fraction | int] = {}
     for step in reversed(program.steps):
-        unpacked = max((used.get(value, 0) for value in step.outputs), default=0) if step.folded else 1
+        unpacked = max((used.get(value, 0) for value in step.outputs), default=0) if step.is_static else 1
         if not unpacked:
             continue
         for position, value in enumerate(step.inputs):
@@ -187,5 +188,5 @@ def count_parameters(program: Program) -> int:
                 continue
             if _is_weight(step, position, value):
                 used[value] = max(used.get(value, 0), unpacked * _unpacking(step, position, value))
-    stored = {value for value in program.weights if value in used and not _is_sized_by_input(value)}
+    stored = {value for value in program.weights if value in used and not _is_sized_by_input(program, value)}
     return sum(int(value.tensor.size * used[value]) for value in stored)

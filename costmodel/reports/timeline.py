@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from costmodel.estimator.jobs import HOST
+from costmodel.estimator.lowering import HOST
 from costmodel.estimator.result import Estimate
 
 if TYPE_CHECKING:

@@ -1,11 +1,21 @@
 """Runtimes by name."""
 
-from importlib import import_module
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
 
 from costmodel.hardware.spec import Device
-from costmodel.runtimes.kernel import Runtime
+from costmodel.runtimes.runtime import Runtime
 
-RUNTIME_NAMES = ("plain", "onnxruntime", "pytorch", "pytorch-compile", "tensorrt")
+#: Each is imported on first use, as a command needs only one of them.
+_HOMES = {
+    "plain": "runtime:PLAIN",
+    "onnxruntime": "onnxruntime.pipeline:ONNXRUNTIME",
+    "pytorch": "pytorch:EAGER",
+    "pytorch-compile": "pytorch:COMPILED",
+    "tensorrt": "tensorrt:TENSORRT",
+}
+RUNTIME_NAMES = tuple(_HOMES)
 _DEFAULTS = {"cpu": "onnxruntime", "gpu": "pytorch"}
 
 
@@ -13,7 +23,7 @@ def default_runtime(device: Device) -> str:
     return _DEFAULTS.get(device.kind, "plain")
 
 
-def runtime_named(name: str) -> Runtime:
-    """Imported on first use, as a command needs only one of them."""
-    runtime: Runtime = import_module(f"costmodel.runtimes.{name.replace('-', '_')}").RUNTIME
+@cache
+def runtime_named(name: str) -> Runtime[Any]:
+    runtime: Runtime[Any] = resolve_name(f"costmodel.runtimes.{_HOMES[name]}")
     return runtime

@@ -3,121 +3,137 @@
 from collections import Counter
 
 from costmodel.hardware.spec import Device
-from costmodel.ir.program import Value
+from costmodel.ir.patterns import Match
+from costmodel.ir.program import Program, rewrite
+from costmodel.ir.step import PINNED, Step, Value
 from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Kind, Trait, Work
-from costmodel.runtimes.gpu_fusion import Group, can_generate, fuse_kernels, joins_generated
-from costmodel.runtimes.gpu_runtime import gpu_notes, reserve_bytes
-from costmodel.runtimes.kernel import Kernel, Region, Runtime, Target
-from costmodel.runtimes.pytorch.dispatch import VIEW, Style
-from costmodel.runtimes.pytorch.eager import lower_calls
-from costmodel.runtimes.pytorch.idioms import Call
+from costmodel.passes.composites import DEQUANTIZE, QUANTIZE, integers_behind
+from costmodel.passes.spellings import einsum_as_matmul
+from costmodel.runtimes.gpu.calls import fuse_calls
+from costmodel.runtimes.gpu.dispatch import VIEW, Style
+from costmodel.runtimes.gpu.fusion import Group, can_generate, fuse_kernels, joins_generated, work_of
+from costmodel.runtimes.gpu.layout import lay_out
+from costmodel.runtimes.runtime import Allocator, Runtime, Target, gpu_only_notes
 from costmodel.timing.model import Evidence, Host
 
-#: An engine plans its activations' addresses ahead, which leaves few gaps.
-_PLANNING_SLACK = 0.05
+#: Its capability: the card has tensor cores.
+Builder = Target[bool]
 _PRODUCTS = (Kind.CONV, Kind.GEMM)
 
 
-def _lower(region: Region, target: Target) -> list[Kernel]:
-    def fuses_attention(call: Call) -> bool:
-        return call.steps[0].node.input(0).dtype != "float32" and target.device.has_tensor_cores
+def _lower(program: Program, target: Builder) -> None:
+    def fuses_attention(found: Match) -> bool:
+        return found.step("main").input(0).tensor.dtype != "float32" and target.capabilities
 
-    kernels = lower_calls(region, target, _style(region, target), fuses_attention)
-    concatenated = Counter(value for kernel in kernels if kernel.op == "Concat" for value in kernel.inputs)
-    written: set[Value | None] = set()
-    quantised: dict[Value | None, Value] = {}
-    for kernel in kernels:
-        if kernel.steps[0].node.name:
+    einsum_as_matmul(program)
+    fuse_calls(program, target, fuses_attention)
+    _choose_precisions(program, target)
+    lay_out(program, target, _style(program, target))
+    _fold_conversion(program)
+    _add_quantised_residuals(program)
+    _concatenate_in_place(program)
+    _vectorise_pools(program)
+    _store_viewed_outputs(program, target)
+    # Norms and softmaxes stay library kernels when they take in a residual sum or quantise their result.
+    fuse_kernels(program, target, _joins_epilogue, library_kinds=(Kind.NORM, Kind.SOFTMAX))
+
+
+def _choose_precisions(program: Program, target: Builder) -> None:
+    """A product runs in the type that its operands were dequantised from."""
+    for step in program.steps:
+        if step.op == PINNED or (work := target.work_of(step)).kind not in _PRODUCTS:
             continue
-        if kernel.work.kind in _PRODUCTS:
-            _choose_precision(kernel)
-        elif kernel.work.kind is Kind.POOL and Trait.CHANNELS_LAST in kernel.work.traits:
-            kernel.work = kernel.work.with_traits(Trait.VECTORISED)
-        elif _is_folded_conversion(kernel) and region.kept.isdisjoint(kernel.outputs):
-            kernel.work, kernel.elided = VIEW, True
-        elif kernel.op == "QuantizeLinear":
-            quantised[kernel.inputs[0]] = kernel.outputs[0]
-        elif kernel.op == "Add":
-            # A residual connection reads the quantised copy, so that the wide one need not be written.
-            kernel.inputs = tuple(quantised.get(value, value) for value in kernel.inputs)
-        elif kernel.op == "Concat" and all(v in written and concatenated[v] == 1 for v in kernel.inputs):
-            # Its operands' kernels write straight into the result.
-            kernel.work = Work(Kind.OTHER, kernel.work.dtype, (0,) * len(kernel.inputs), (0,))
-        if not kernel.elided:
-            written.update(kernel.outputs)
-    _store_viewed_outputs(kernels, region, target)
-    fused = fuse_kernels(kernels, region.kept, target, _joins)
-    for kernel in fused:
-        if kernel.work.kind in (Kind.NORM, Kind.SOFTMAX):
-            # These stay library kernels when they take in a residual sum or quantise their result.
-            kernel.work = kernel.work._replace(traits=kernel.work.traits - {Trait.GENERATED})
-    return fused
+        left, right = (integers_behind(program, step.optional(slot)) for slot in (0, 1))
+        if right and BITS[right.tensor.dtype] < BITS[work.dtype]:
+            saved = work.reads[1] - right.tensor.bytes
+            work = work._replace(
+                reads=(work.reads[0], right.tensor.bytes, *work.reads[2:]),
+                weight_bytes=max(work.weight_bytes - saved, 0),
+                dtype=left.tensor.dtype if left else work.dtype,
+                weight_dtype=None if left else right.tensor.dtype,
+            )
+        step.work = work.with_traits(Trait.HALF_ACCUMULATE) if work.dtype == "float16" else work
 
 
-def _style(region: Region, target: Target) -> Style:
+def _style(program: Program, target: Builder) -> Style:
     """Tensor cores run channels last. A lone convolution is the bare kernel, with no reformatting."""
-    convolutions = [step for step in region.steps if "Conv" in step.op]
+    images = [step.input(0) for step in program.steps if "Conv" in step.op]
     narrow = target.dtype == "tf32" or any(
-        step.node.input(0).dtype != "float32" or _dequantised(step.inputs[0]) for step in convolutions
+        image.tensor.dtype != "float32" or integers_behind(program, image) for image in images
     )
     asked = target.layout == "channels_last"
-    channels_last = asked or (narrow and target.device.has_tensor_cores)
-    return Style(channels_last, asked or (channels_last and len(convolutions) == 1), separate_bias=False)
+    channels_last = asked or (narrow and target.capabilities)
+    return Style(channels_last, asked or (channels_last and len(images) == 1), separate_bias=False)
 
 
-def _is_folded_conversion(kernel: Kernel) -> bool:
+@rewrite(DEQUANTIZE, "Cast")
+def _fold_conversion(program: Program, step: Step) -> None:
     """Weights are converted when the engine is built, and kernels dequantise as they read."""
-    source = kernel.inputs[0] if kernel.inputs else None
-    return kernel.op == "DequantizeLinear" or (
-        kernel.op == "Cast" and bool(source and source.tensor.constant)
+    if (step.op == DEQUANTIZE or step.input(0).tensor.constant) and program.kept.isdisjoint(step.outputs):
+        step.work, step.elided = VIEW, True
+
+
+def _add_quantised_residuals(program: Program) -> None:
+    """A residual connection reads the quantised copy, so that the wide one need not be written."""
+    quantised: dict[Value | None, Value] = {}
+    for step in program.steps if program.has(QUANTIZE) else ():
+        if step.op == QUANTIZE:
+            quantised[step.inputs[0]] = step.output
+        for slot, value in enumerate(step.inputs if step.op == "Add" else ()):
+            if value in quantised:
+                program.set_input(step, slot, quantised[value])
+
+
+def _concatenate_in_place(program: Program) -> None:
+    """Kernels write straight into the one concatenation that their result is part of."""
+    joins = list(program.steps_of("Concat"))
+    parts = Counter(value for step in joins for value in step.inputs)
+    for step in joins:
+        writers = [program.producer(value) for value in step.inputs if parts[value] == 1]
+        if len(writers) == len(step.inputs) and all(writer and not writer.elided for writer in writers):
+            step.work = Work(Kind.OTHER, work_of(step).dtype, (0,) * len(step.inputs), (0,))
+
+
+def _vectorise_pools(program: Program) -> None:
+    for step in program.steps:
+        if (work := work_of(step)).kind is Kind.POOL and Trait.CHANNELS_LAST in work.traits:
+            step.work = work.with_traits(Trait.VECTORISED)
+
+
+def _store_viewed_outputs(program: Program, target: Builder) -> None:
+    """An engine's outputs are dense buffers of their own, so one that is transposed or cut is copied."""
+    for step in program.steps:
+        if step.elided and not program.kept.isdisjoint(step.outputs):
+            step.work = target.work(step.node)
+            step.elided = step.work.kind is Kind.VIEW
+
+
+def _joins_epilogue(group: Group, step: Step) -> bool:
+    """A product's epilogue takes pointwise operators on its result: BatchNorm, residuals, activations."""
+    if work_of(group.main).kind not in _PRODUCTS:
+        return joins_generated(group, step)
+    work = work_of(step)
+    return (
+        work.kind is Kind.ELEMENTWISE
+        and work.elements == group.main.output.tensor.size
+        and can_generate(step)
     )
 
 
-def _dequantised(value: Value | None) -> Value | None:
-    """The narrow tensor behind an operand, in a graph with explicit quantisation."""
-    while value and (step := value.producer):
-        if step.node.op == "DequantizeLinear":
-            return step.inputs[0]
-        value = step.inputs[0] if step.op in ("Transpose", "Reshape") else None
-    return None
+def _notes(device: Device) -> tuple[str, ...]:
+    if device.kind == "gpu" and device.compute_capability and not device.cuda_capability:
+        return (f"TensorRT does not run on {device.name}: this prices an engine with the same fusions.",)
+    return gpu_only_notes("tensorrt", device)
 
 
-def _choose_precision(kernel: Kernel) -> None:
-    work = kernel.work
-    left, right = (_dequantised(value) for value in (*kernel.inputs, None, None)[:2])
-    if right and BITS[right.tensor.dtype] < BITS[work.dtype.replace("tf32", "float32")]:
-        saved = work.reads[1] - right.tensor.bytes
-        work = work._replace(
-            reads=(work.reads[0], right.tensor.bytes, *work.reads[2:]),
-            weight_bytes=max(work.weight_bytes - saved, 0),
-            dtype=left.tensor.dtype if left else work.dtype,
-            weight_dtype=None if left else right.tensor.dtype,
-        )
-    kernel.work = work.with_traits(Trait.HALF_ACCUMULATE) if work.dtype == "float16" else work
-
-
-def _store_viewed_outputs(kernels: list[Kernel], region: Region, target: Target) -> None:
-    """An engine's outputs are dense buffers of their own, so one that is transposed or cut is copied."""
-    for kernel in kernels:
-        if kernel.elided and not region.kept.isdisjoint(kernel.outputs):
-            kernel.work = target.work(kernel.steps[0].node)
-            kernel.elided = kernel.work.kind is Kind.VIEW
-
-
-def _joins(group: Group, kernel: Kernel) -> bool:
-    """A product's epilogue takes pointwise operators on its result: BatchNorm, residuals, activations."""
-    main = group.main
-    if main.work.kind not in _PRODUCTS:
-        return joins_generated(group, kernel)
-    same_size = kernel.work.elements == main.outputs[0].tensor.size
-    return kernel.work.kind is Kind.ELEMENTWISE and same_size and can_generate(kernel)
-
-
-def _reserve(device: Device, weight_bytes: int, activation_bytes: int) -> int:
-    return reserve_bytes(device, activation_bytes, _PLANNING_SLACK)
-
-
-RUNTIME = Runtime(
-    _lower, _reserve, lambda device: gpu_notes("tensorrt", device), Host(), False, {"gpu": Evidence.KERNELS}
+TENSORRT = Runtime(
+    "tensorrt",
+    _lower,
+    capabilities=lambda device: device.has_tensor_cores,
+    host=Host(),
+    # An engine plans its activations' addresses ahead, which leaves few gaps.
+    allocator=Allocator(slack=0.05),
+    evidence={"gpu": Evidence.KERNELS},
+    notes=_notes,
 )

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-#: A time, and the place in the schedule's order, which settles ties.
-Moment = tuple[float, int]
+#: A place among the schedule's starts and ends, in the order of their times.
+Moment = int
 
 #: Smaller buffers are cheaper to allocate than to pool.
 _SMALLEST_POOLED_BYTES = 128
@@ -48,7 +48,7 @@ def _events(buffers: Sequence[Buffer]) -> list[tuple[Moment, bool, int]]:
 
 def peak_of(buffers: Sequence[Buffer]) -> Peak:
     """A kernel's operands and results are live together."""
-    live_bytes, peak_bytes, peak_moment = 0, 0, (0.0, 0)
+    live_bytes, peak_bytes, peak_moment = 0, 0, 0
     for moment, is_death, index in _events(buffers):
         live_bytes += -buffers[index].bytes if is_death else buffers[index].bytes
         if live_bytes > peak_bytes:

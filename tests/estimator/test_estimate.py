@@ -1,6 +1,8 @@
 import copy
 import json
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import networkx as nx
 import numpy as np
@@ -8,7 +10,8 @@ import pytest
 
 import costmodel
 from costmodel import CostModelError, Estimate, Estimator, OpCost, estimate
-from costmodel.estimator import members
+from costmodel.common import cache
+from costmodel.estimator.sources import checked_graph_of
 from tests.builders import ROUND, Graph
 
 
@@ -187,10 +190,12 @@ def test_every_kind_of_edit_in_place_is_seen():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(members, "_MAX_CACHED", 300)
+    monkeypatch.setattr(cache, "_MOST_ENTRIES", 1000)
+    monkeypatch.setattr(cache, "_MOST_ITEMS", 1000)
     estimator = Estimator(ROUND)
     assert [estimator.estimate(mlp(), batch=n).macs for n in range(1, 200)] == list(range(128, 25600, 128))
-    assert len(estimator._caches.shapes) < 100
+    assert len(estimator._cache.table("shapes")) < 100
+    assert len(estimator._cache._results) < 12
 
 
 def test_an_estimate_survives_json_and_pickle():
@@ -231,3 +236,32 @@ def test_work_and_tensors_do_not_depend_on_the_runtime(runtime):
     assert (other.macs, other.parameters) == (plain.macs, plain.parameters)
     assert other.tensors.equals(plain.tensors)
     assert other.nodes["time_s"].sum() == pytest.approx(other.kernels["time_s"].sum())
+
+
+def test_threads_may_share_an_estimator():
+    def chain(length):
+        g = Graph()
+        last = g.input("x", "batch", 16)
+        for index in range(length):
+            last = g.op(f"n{index}", "Relu" if index % 2 else "Tanh", last)
+        return g
+
+    graphs, estimator = [chain(length) for length in (20, 30, 40, 50)], Estimator("l4", dtype="float16")
+    calls = [(graphs[index % 4], index % 7 + 1) for index in range(200)]
+    expected = {
+        call: estimate(call[0], "l4", batch=call[1], dtype="float16").to_dict() for call in set(calls)
+    }
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(lambda call: estimator.estimate(call[0], batch=call[1]).to_dict(), calls))
+    finally:
+        sys.setswitchinterval(interval)
+    assert found == [expected[call] for call in calls]
+
+
+def test_like_devices_share_their_kernels():
+    checked, first = checked_graph_of(mlp()), Estimator("l4", dtype="float16")
+    runs = [estimator.estimate(checked, batch=4)._run for estimator in (first, first.on("h100-sxm"))]
+    assert runs[0].lowered is runs[1].lowered and runs[0].latency_s != runs[1].latency_s

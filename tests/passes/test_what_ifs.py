@@ -2,7 +2,7 @@ import pytest
 
 import costmodel
 from costmodel.common.errors import OptionError
-from costmodel.runtimes.precision import DTYPES, WEIGHT_DTYPES
+from costmodel.passes.precision import DTYPES, WEIGHT_DTYPES
 from costmodel.runtimes.registry import RUNTIME_NAMES
 from tests.builders import Graph, round_device
 

@@ -75,3 +75,38 @@ def test_eight_bits_keep_attention_fused_and_speed_up_a_transformer(dtype):
     )
     assert list(narrow.kernels["op"]).count("Attention") == 12
     assert narrow.latency_s < half.latency_s
+
+
+def test_a_layer_norm_without_a_scale_is_one_call():
+    net = Builder("norm")
+    x = net.input("x", (8, 128, 256))
+    last = net.constant([2])
+    centred = net.op("Sub", x, net.op("ReduceMean", x, last))
+    variance = net.op("ReduceMean", net.op("Mul", centred, centred), last)
+    y = net.op("Div", centred, net.op("Sqrt", net.op("Add", variance, net.weight("epsilon"))))
+    kernels = running(net.finish(net.op("Relu", y)))
+    assert list(kernels["op"]) == ["LayerNormalization", "Relu"]
+    assert list(kernels["bytes"]) == [2 * 8 * 128 * 256 * 4 + 4, 2 * 8 * 128 * 256 * 4]
+
+
+def attention(scores, masked):
+    net = Builder("attention")
+    q, k, v = (net.input(name, (8, 16, 1024, 64)) for name in "qkv")
+    weights = net.op("Softmax", masked(net, scores(net, q, k), net.input("mask", (8, 16, 1024, 1024))))
+    return net.finish(net.op("MatMul", weights, v))
+
+
+@pytest.mark.parametrize("runtime", ["pytorch", "pytorch-compile", "tensorrt"])
+def test_attention_costs_the_same_however_it_is_spelled(runtime):
+    products = (
+        lambda net, q, k: net.op("MatMul", q, net.op("Transpose", k, perm=(0, 1, 3, 2))),
+        lambda net, q, k: net.op("Einsum", q, k, equation="bhqd,bhkd->bhqk"),
+        lambda net, q, k: net.op("Einsum", q, k, equation="...qd,...kd->...qk"),
+    )
+    maskings = (lambda net, s, mask: net.op("Add", s, mask), lambda net, s, mask: net.op("Add", mask, s))
+    times_s = [
+        running(attention(product, masking), runtime=runtime, dtype="float16").eval("time_s - wait_s").sum()
+        for product in products
+        for masking in maskings
+    ]
+    assert times_s == pytest.approx([times_s[0]] * 6)

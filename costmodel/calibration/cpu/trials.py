@@ -19,9 +19,7 @@ from costmodel.ir.program import Program
 from costmodel.ir.tensor import CODES, Array, Tensor
 from costmodel.ir.work import Work
 from costmodel.measuring.session import Runnable
-from costmodel.ops.registry import work_of
-from costmodel.runtimes.kernel import Region, Target
-from costmodel.runtimes.onnxruntime import RUNTIME
+from costmodel.runtimes.onnxruntime.pipeline import ONNXRUNTIME
 from costmodel.timing.cpu.machine import MIB
 from costmodel.timing.cpu.model import CpuModel
 from costmodel.timing.model import Conditions
@@ -183,14 +181,12 @@ class Bench:
         self._data = RandomData()
         self._buffers = Buffers(self._data)
         self._estimator = Estimator(host)
-        self._target = Target(host, None, None, None, work_of)
-        self._rough_model = CpuModel(host, Conditions(RUNTIME.host, True, threads=1))
+        self._rough_model = CpuModel(host, Conditions(ONNXRUNTIME.host, True, threads=1))
 
     def open(self, probe: Probe, threads: int) -> Trial:
         single = ProbeModel(probe, 1, self._data)
-        program = self._estimator.program(single.proto)
-        region = Region([step for step in program.steps if not step.folded], set(program.outputs))
-        works = [kernel.work for kernel in RUNTIME.lower(region, self._target) if not kernel.elided]
+        lowered = self._estimator.estimate(single.proto)._run.lowered
+        program, works = lowered.program, [kernel.work for kernel in lowered.kernels if not kernel.elided]
         weight_bytes = sum(weight.tensor.bytes for weight in program.weights)
         copies = self._copies(probe, threads, works, weight_bytes)
         model = single if copies == 1 else ProbeModel(probe, copies, self._data)

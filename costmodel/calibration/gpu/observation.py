@@ -52,10 +52,8 @@ class Observation(NamedTuple):
 
 def lowered(estimate: Estimate) -> Lowered:
     counts: Counter[Work] = Counter()
-    for job in estimate._run.order:
-        work = job.kernel.work
-        narrowed = estimate.dtype == "tf32" and work.dtype == "float32" and work.gemms
-        counts[work._replace(dtype="tf32") if narrowed else work] += job.repeats
+    for task in estimate._run.order:
+        counts[task.kernel.work] += task.repeats
     return Lowered(
         runtime_named(estimate.runtime).host or Host(), tuple(counts.items()), estimate.weight_bytes
     )

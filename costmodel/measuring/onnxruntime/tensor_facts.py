@@ -12,7 +12,8 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from costmodel.common.extras import require
 from costmodel.frontends.onnx_reader import opsets_of
-from costmodel.ir.program import Program, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Value
 from costmodel.ir.tensor import FLOATS, Shape
 from costmodel.measuring.onnx_editing import subgraphs
 from costmodel.measuring.runnable_model import Prepared
@@ -48,7 +49,10 @@ def real_shapes(prepared: Prepared, threads: int, provider: str) -> dict[str, Sh
             # A step that has a body lists what the body reads among its operands.
             operands = () if step.op in SUBGRAPH_OPS else [value for value in step.inputs if value]
             named = [value for value in step.outputs if value.name in program.values]
-            for name, shape in (*_paired(operands, event, "input"), *_paired(named, event, "output")):
+            for name, shape in (
+                *_paired(program, operands, event, "input"),
+                *_paired(program, named, event, "output"),
+            ):
                 seen.setdefault(name, set()).add(shape)
     return {
         name: next(iter(seen[value.name]))
@@ -57,13 +61,15 @@ def real_shapes(prepared: Prepared, threads: int, provider: str) -> dict[str, Sh
     }
 
 
-def _paired(values: Sequence[Value], event: Event, side: str) -> Iterator[tuple[str, Shape]]:
+def _paired(
+    program: Program, values: Sequence[Value], event: Event, side: str
+) -> Iterator[tuple[str, Shape]]:
     """The profiler leaves sequences and packed weights out, and then nothing tells which shape is whose."""
     shapes = operand_shapes(event, side)
     if len(shapes) == len(values):
         for value, shape in zip(values, shapes, strict=True):
             # A body's input goes by the name of its first value, but has no producer.
-            if value.producer and value.tensor.items is None:
+            if program.producer(value) and value.tensor.items is None:
                 yield value.name, shape
 
 

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from costmodel.common.errors import GraphError
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import Array
 from costmodel.measuring.pytorch.bench import FAILURES, Bench, first_line
 from costmodel.measuring.pytorch.operator_calls import TRANSLATIONS, Call, torch_dtype
-from costmodel.runtimes.kernel import Region
-from costmodel.runtimes.pytorch.idioms import find_calls, is_decomposed_sdpa
+from costmodel.passes.composites import is_decomposed_sdpa
+from costmodel.runtimes.gpu.calls import find_calls
 
 _REMEDY = "Measure the PyTorch module itself, or use runtime='onnxruntime'."
 
@@ -31,8 +32,8 @@ class EagerGraph:
     def __init__(self, program: Program, bench: Bench, supply: Callable[[Value], Array]) -> None:
         self._torch = bench.torch
         self._bench, self._supply = bench, supply
-        self._results = program.outputs
-        region = Region([step for step in program.steps if not step.folded], set(program.outputs))
+        self._program, self._results = program, program.outputs
+        region = program.region([step for step in program.steps if not step.folded], program.kept)
         self.instructions = list(_instructions(self._torch, region))
         made = {value for instruction in self.instructions for value in instruction.outputs}
         last_reads = {
@@ -67,7 +68,7 @@ class EagerGraph:
             self.instructions = plain
 
     def _stored(self, value: Value) -> Any:
-        step, known = value.producer, value.tensor.value
+        step, known = self._program.producer(value), value.tensor.value
         if step and step.op == "Transpose" and step.inputs[0]:
             # A Linear layer's weight stays [out, in], which decides the kernel.
             return TRANSLATIONS[step.op](self._torch, step.node)(self._stored(step.inputs[0]))
@@ -104,22 +105,27 @@ def _cannot_run(step: Step, cause: str) -> GraphError:
     return GraphError(f"Node {step.name!r} ({step.op}) cannot be run in PyTorch: {cause}. {_REMEDY}")
 
 
-def _instructions(torch: Any, region: Region) -> Iterator[Instruction]:
+def _instructions(torch: Any, region: Program) -> Iterator[Instruction]:
     """The calls are those that the pytorch runtime prices."""
-    position = {step: at for at, step in enumerate(region.steps)}
-    for idiom in find_calls(region, is_decomposed_sdpa):
-        if len(idiom.steps) > 1 and (whole := _one_call(torch, idiom.op, idiom.steps)):
-            last = max(idiom.steps, key=position.__getitem__)
-            yield Instruction(idiom.steps, whole[0], tuple(whole[1]), last.outputs)
-        else:
-            yield from (_translated(torch, step) for step in sorted(idiom.steps, key=position.__getitem__))
+    calls: dict[Step, Instruction] = {}
+    for op, found in find_calls(region, is_decomposed_sdpa):
+        steps = tuple(found.led_by("main"))
+        if whole := _one_call(torch, op, steps):
+            calls |= dict.fromkeys(
+                steps, Instruction(steps, whole[0], tuple(whole[1]), found.steps[-1].outputs)
+            )
+    for step in region.steps:
+        if step not in calls:
+            yield _translated(torch, step)
+        elif step.outputs == calls[step].outputs:
+            yield calls[step]
 
 
 def _translated(torch: Any, step: Step) -> Instruction:
     if step.op not in TRANSLATIONS or step.repeats != 1:
         raise _cannot_run(step, "it has no translation" if step.repeats == 1 else "it is inside a loop")
     try:
-        return Instruction((step,), TRANSLATIONS[step.op](torch, step.node), step.inputs, step.outputs)
+        return Instruction((step,), TRANSLATIONS[step.op](torch, step.node), tuple(step.inputs), step.outputs)
     except ValueError as error:
         raise _cannot_run(step, str(error)) from error
 
@@ -176,8 +182,8 @@ def _group_norm(torch: Any, steps: Sequence[Step], operands: Sequence[Value]) ->
 
 def _attention(torch: Any, steps: Sequence[Step], operands: Sequence[Value]) -> OneCall | None:
     scores, values = steps[0], steps[-1].inputs[1]
-    scalings = [value.producer for value in scores.inputs if value and value.producer in steps]
-    factors = [value for step in scalings if step and (value := step.inputs[0])]
+    scalings = [step for value in scores.inputs for step in steps if value in step.outputs]
+    factors = [value for step in scalings if (value := step.inputs[0])]
     if values is None or len(factors) != 2:
         return None
     masks = [value for value in operands if value not in (*factors, values) and value.tensor.size > 1]

@@ -11,14 +11,14 @@ from costmodel.estimator.sources import checked_graph_of, load
 from costmodel.frontends.onnx_writer import to_onnx
 from costmodel.frontends.pytorch.borrowing import Arguments, borrowed, map_tensors, unwrapped
 from costmodel.frontends.pytorch.reader import from_torch
-from costmodel.ir.program import Value
+from costmodel.ir.step import Value
 from costmodel.ir.tensor import Array, Shape
 from costmodel.measuring.pytorch.bench import Bench, Task
 from costmodel.measuring.pytorch.graph_runner import EagerGraph
 from costmodel.measuring.runnable_model import Analysis
 from costmodel.measuring.tensor_values import RandomValues
 from costmodel.measuring.this_machine import check_room
-from costmodel.runtimes.precision import in_one_type
+from costmodel.passes.precision import in_one_type
 
 _ROOT = "(root)"
 _GRAPH_NOTE = "The graph ran as the calls that a module would make, on made-up weights, without its Python."

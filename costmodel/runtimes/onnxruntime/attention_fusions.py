@@ -1,8 +1,12 @@
 """BERT's self-attention, and the embeddings before its first layer."""
 
-from costmodel.ir.program import Value
-from costmodel.runtimes.onnxruntime.op_graph import MICROSOFT, Op, OpGraph, derived, made_constant, rewrite
-from costmodel.runtimes.onnxruntime.patterns import Match, Pattern, match
+from costmodel.ir.node import MICROSOFT
+from costmodel.ir.patterns import Either, Match, Pattern, match
+from costmodel.ir.program import Program, in_turn, rewrite
+from costmodel.ir.step import Step, Value, derived, made_constant
+from costmodel.passes.composites import (
+    attention_of,
+)
 from costmodel.runtimes.onnxruntime.permutations import permutation_of
 
 _ATTENTION = f"{MICROSOFT}Attention"
@@ -18,89 +22,94 @@ def _heads(role: str) -> Pattern:
     return Pattern("Transpose", Pattern("Reshape", projected, name=f"{role}_split"), name=role)
 
 
-_SCORES = Pattern("Add", Pattern("Div", Pattern("MatMul", _heads("query"), _heads("key"))), "mask")
-_CONTEXT = Pattern("MatMul", Pattern("Softmax", _SCORES), _heads("value"))
+_CONTEXT = attention_of(_heads("query"), _heads("key"), _heads("value"))
 _SELF_ATTENTION = Pattern("Reshape", Pattern("Transpose", _CONTEXT, name="joined"))
+#: The one way of scaling and masking the scores that it knows.
+_SOFTMAX = Pattern("Softmax", Pattern("Add", Pattern("Div", Pattern("MatMul")), "mask"))
 _SPREAD_MASK = Pattern("Unsqueeze", Pattern("Unsqueeze", "mask"))
-_MASKS = tuple(
-    Pattern("Mul", Pattern("Sub", 1.0, spread), "penalty")
-    for spread in (Pattern("Cast", _SPREAD_MASK), _SPREAD_MASK)
-)
+_MASK = Pattern("Mul", Pattern("Sub", 1.0, Either(Pattern("Cast", _SPREAD_MASK), _SPREAD_MASK)), "penalty")
 _WORDS = Pattern("Gather", "word_table", "words")
 _SEGMENTS = Pattern("Gather", "segment_table", "segments")
 _EMBEDDINGS = Pattern("LayerNormalization", Pattern("Add", Pattern("Add", _WORDS, "positions"), _SEGMENTS))
 
 
-def projects_attention(graph: OpGraph, matmul: Op) -> bool:
+def projects_attention(program: Program, matmul: Step) -> bool:
     """Whether it may be one of the four projections of a BERT layer."""
-    bias = graph.sole_reader(matmul.output, "Add")
-    residual = bias and graph.sole_reader(bias.output, "Add")
-    if bias and residual and _feeds_attention(graph, residual.other(bias.output)):
+    bias = program.sole_reader(matmul.output, "Add")
+    residual = bias and program.sole_reader(bias.output, "Add")
+    if bias and residual and _feeds_attention(program, residual.other(bias.output)):
         return True
-    return _feeds_attention(graph, matmul.input(0))
+    return _feeds_attention(program, matmul.input(0))
 
 
-def _feeds_attention(graph: OpGraph, value: Value) -> bool:
-    if graph.uses(value) != 4 or not graph.producer(value, "LayerNormalization"):
+def _feeds_attention(program: Program, value: Value) -> bool:
+    if program.uses(value) != 4 or not program.producer(value, "LayerNormalization"):
         return False
-    return sorted(op.type for op in graph.readers(value)) == ["Add", "MatMul", "MatMul", "MatMul"]
+    return sorted(step.op for step in program.readers(value)) == ["Add", "MatMul", "MatMul", "MatMul"]
 
 
-def fuse_attention(graph: OpGraph) -> None:
+def fuse_attention(program: Program) -> None:
     int32_masks: dict[Value, Value] = {}
-    for last in graph.of_type("Reshape") if graph.has("Softmax") else ():
-        found = match(graph, last, _SELF_ATTENTION) if last.opset <= _LAST_OPSET else None
-        if found is None or not _is_bert_layer(graph, found):
+    for last in program.steps_of("Reshape") if program.has("Softmax") else ():
+        found = match(program, last, _SELF_ATTENTION) if last.opset <= _LAST_OPSET else None
+        if found is None or not _is_bert_layer(program, found):
             continue
-        penalties = graph.producer(found.values["mask"])
-        if penalties is None or not (masking := match(graph, penalties, *_MASKS)):
+        softmax = found.step("softmax")
+        scores = match(program, softmax, _SOFTMAX) if program.sole_reader(softmax.output, "MatMul") else None
+        penalties = scores and program.producer(scores.values["mask"])
+        if not penalties or not (masking := match(program, penalties, _MASK)):
             continue
-        source, main, mask = found.values["x"], found.op("query_product"), masking.values["mask"]
+        source, main, mask = found.values["x"], found.step("query_product"), masking.values["mask"]
         if mask not in int32_masks:
-            int32_masks[mask] = _as_int32(graph, main, mask)
+            int32_masks[mask] = _as_int32(program, main, mask)
         dtype, width = source.tensor.dtype, source.tensor.shape[-1]
         weights = made_constant(f"{main.name}/qkv_weights", dtype, (width, 3 * width))
         bias = made_constant(f"{main.name}/qkv_bias", dtype, (3 * width,))
-        ops = [main, *(op for op in found.ops if op is not main)]
+        steps = found.led_by("query_product")
         attrs = {"num_heads": found.values["query"].tensor.shape[1]}
-        fused = graph.fuse(ops, _ATTENTION, [source, weights, bias, int32_masks[mask]], attrs)
-        for op in reversed(masking.ops):
-            graph.release(op, fused)
+        fused = program.fuse(steps, _ATTENTION, [source, weights, bias, int32_masks[mask]], attrs)
+        for step in reversed(masking.steps):
+            program.release(step, fused)
 
 
-def _is_bert_layer(graph: OpGraph, found: Match) -> bool:
+def _is_bert_layer(program: Program, found: Match) -> bool:
     """Its Reshapes must leave the batch as 0, which an export with folded sizes does not."""
     source = found.values["x"]
-    if not _feeds_attention(graph, source) or len(source.tensor.shape) != 3:
+    if not _feeds_attention(program, source) or len(source.tensor.shape) != 3:
         return False
     roles, square = ("query", "key", "value"), source.tensor.shape[-1:] * 2
-    reshapes = [found.ops[-1], *(found.op(f"{role}_split") for role in roles)]
+    reshapes = [found.steps[-1], *(found.step(f"{role}_split") for role in roles)]
     weights = [found.values[f"{role}_weights"].tensor for role in roles]
     return (
-        all(permutation_of(found.op(role)) == order for role, order in _ORDERS.items())
+        all(permutation_of(found.step(role)) == order for role, order in _ORDERS.items())
         and all((reshape.ints(1) or ())[:2] in ((0, 0), (0, -1)) for reshape in reshapes)
         and all(matrix.constant and matrix.shape == square for matrix in weights)
     )
 
 
-def _as_int32(graph: OpGraph, reader: Op, value: Value) -> Value:
+def _as_int32(program: Program, reader: Step, value: Value) -> Value:
     if value.tensor.dtype == "int32":
         return value
     result = derived(value, "int32", dtype="int32")
-    return graph.add(reader, "Cast", f"{value.name}/Cast", [value], [result]).output
+    return program.add(reader, "Cast", f"{value.name}/Cast", [value], [result]).output
 
 
 @rewrite("LayerNormalization", needs=_ATTENTION)
-def fuse_embeddings(graph: OpGraph, norm: Op) -> None:
-    if not any(reader.type == _ATTENTION for reader in graph.readers(norm.output)):
+def fuse_embeddings(program: Program, norm: Step) -> None:
+    if not any(reader.op == _ATTENTION for reader in program.readers(norm.output)):
         return
-    found = match(graph, norm, _EMBEDDINGS)
+    found = match(program, norm, _EMBEDDINGS)
     if found is None or not found.values["positions"].tensor.constant:
         return
     if found.values["positions"].tensor.shape != norm.output.tensor.shape:
         return  # Folded positions must already be repeated for the batch.
-    ids = [_as_int32(graph, norm, found.values[name]) for name in ("words", "segments")]
+    ids = [_as_int32(program, norm, found.values[name]) for name in ("words", "segments")]
     tables = [found.values[name] for name in ("word_table", "positions", "segment_table")]
     tables[1] = derived(tables[1], "table", norm.output.tensor.shape[1:])
     operands = [*ids, *tables, *norm.inputs[1:]]
-    graph.fuse([norm, *found.ops[:-1]], f"{MICROSOFT}EmbedLayerNormalization", operands, outputs=norm.outputs)
+    program.fuse(
+        [norm, *found.steps[:-1]], f"{MICROSOFT}EmbedLayerNormalization", operands, outputs=norm.outputs
+    )
+
+
+EXTENDED = in_turn(fuse_attention, fuse_embeddings)

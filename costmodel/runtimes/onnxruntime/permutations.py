@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from costmodel.runtimes.onnxruntime.op_graph import Op
+from costmodel.ir.step import Step
 
 Perm = tuple[int, ...]
 
 
-def permutation_of(transpose: Op) -> Perm:
+def permutation_of(transpose: Step) -> Perm:
     rank = len(transpose.output.tensor.shape)
     return tuple(transpose.attrs.get("perm") or range(rank - 1, -1, -1))
 

@@ -37,8 +37,8 @@ def provider_of(device: Device) -> Provider:
     return Provider(block=16 if "avx512f" in device.isa or device.vector_bits == 512 else 8)
 
 
-def missing_kernel(node: Node, work: Work, provider: Provider) -> Caveat | None:
-    op = node.qualified_op
+def missing_kernel(node: Node, work: Work, device: Device) -> Caveat | None:
+    op, provider = node.qualified_op, provider_of(device)
     if provider.cuda and (op in _CPU_ONLY or op.startswith(_CPU_ONLY_FAMILIES)):
         detail = f"the CUDA provider leaves {node.op} to the host, but it is priced on the device"
         return Caveat(Reason.APPROXIMATE_WORK, detail, "estimate the float model, or runtime='tensorrt'")

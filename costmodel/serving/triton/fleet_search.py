@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from costmodel.common.errors import DeviceError, OptionError
-from costmodel.ir.program import Value
+from costmodel.ir.step import Value
 from costmodel.serving.triton.backends import backend_of
 from costmodel.serving.triton.batch_times import BatchTimes, SlowedTimes
 from costmodel.serving.triton.config import ModelConfig, config_of, schema

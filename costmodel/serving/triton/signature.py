@@ -51,7 +51,7 @@ class Signature:
                 self._shape(replace(sources[name], shape=(*lead, *shapes[name][len(lead) :])), tensor, sizes)
             elif sources[name].op == "Input":
                 sources[name] = replace(sources[name], shape=self._shape(sources[name], tensor, sizes))
-        return replace(self._checked, sources=list(sources.values()), programs={}), sizes
+        return replace(self._checked, sources=list(sources.values())), sizes
 
     def check_types(self, program: Program) -> None:
         for name, tensor in (self.inputs | self.outputs(program)).items():

@@ -3,10 +3,8 @@
 import pytest
 
 import costmodel
-from costmodel.ops.costing import Costing
-from costmodel.runtimes.kernel import Region, Target
-from costmodel.runtimes.onnxruntime import RUNTIME
-from costmodel.runtimes.precision import DTYPES, WEIGHT_DTYPES, retype
+from costmodel.estimator.sources import checked_graph_of
+from costmodel.passes.precision import DTYPES, WEIGHT_DTYPES
 from tests.builders import round_device
 from tests.runtimes.onnxruntime.cases import CASES
 from tests.runtimes.onnxruntime.kernel_lists import cpu
@@ -22,11 +20,11 @@ TARGETS = {
 PRECISIONS = [(None, None), *((dtype, None) for dtype in DTYPES), *((None, name) for name in WEIGHT_DTYPES)]
 
 
-def check_lowering(stored, device, layout, dtype, weight_dtype):
-    program = retype(stored, dtype, weight_dtype, device, {})
-    steps, work = [step for step in program.steps if not step.folded], Costing({}).work
-    target = Target(device, dtype, weight_dtype, layout, work)
-    kernels = RUNTIME.lower(Region(steps, set(program.outputs)), target)
+def check_lowering(graph, device, layout, dtype, weight_dtype):
+    options = {"layout": layout, "dtype": dtype, "weight_dtype": weight_dtype}
+    run = costmodel.estimate(graph, device, runtime="onnxruntime", **options)._run
+    program, kernels, work = run.program, run.lowered.kernels, run.work
+    steps = [step for step in program.steps if not step.folded]
 
     ready = set(program.inputs)
     for kernel in kernels:
@@ -47,7 +45,7 @@ def check_lowering(stored, device, layout, dtype, weight_dtype):
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_are_in_order_and_lose_no_node_or_work(name):
-    stored = costmodel.Estimator(cpu(256)).program(CASES[name]())
+    graph = checked_graph_of(CASES[name]())
     for device, layout in TARGETS.values():
         for dtype, weight_dtype in PRECISIONS:
-            check_lowering(stored, device, layout, dtype, weight_dtype)
+            check_lowering(graph, device, layout, dtype, weight_dtype)

@@ -1,35 +1,55 @@
 """Giving each step of a program its device in a cluster."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from math import inf
 from typing import Literal, NamedTuple
 
 from costmodel.common.errors import OptionError, suggest
-from costmodel.estimator.members import Member
+from costmodel.estimator.setup import DeviceSetup, Timer, check_size
 from costmodel.estimator.weights import stored_behind
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.cluster import Cluster
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
 from costmodel.schedule.placement import Item, Placer
 from costmodel.timing.link import transfer_time
 
 
 class Placement(NamedTuple):
-    """Both are empty on a single device."""
+    """Devices go by their place in the cluster. Both are empty on a single device."""
 
     #: Every step that is not folded.
-    steps: dict[Step, str]
+    steps: dict[Step, int]
     #: Inputs and weights that were given a device. Any other is wherever it is read.
-    homes: dict[Value, str]
+    homes: dict[Value, int]
 
 
 def place(
     checked: CheckedGraph,
     program: Program,
-    cluster: Cluster,
-    members: Mapping[str, Member],
+    cluster: Cluster | None,
+    setups: Sequence[DeviceSetup],
     placement: Mapping[str, str] | Literal["auto"] | None,
 ) -> Placement:
+    if cluster is None:
+        if isinstance(placement, Mapping):
+            raise OptionError(f"placement needs a Cluster, but the device is {setups[0].name} alone.")
+        return Placement({}, {})
+    members = {setup.name: setup for setup in setups}
+    places = {name: index for index, name in enumerate(members)}
+    steps, homes = _by_name(checked, program, cluster, members, placement)
+    return Placement(
+        {s: places[name] for s, name in steps.items()}, {v: places[name] for v, name in homes.items()}
+    )
+
+
+def _by_name(
+    checked: CheckedGraph,
+    program: Program,
+    cluster: Cluster,
+    members: Mapping[str, DeviceSetup],
+    placement: Mapping[str, str] | Literal["auto"] | None,
+) -> tuple[dict[Step, str], dict[Value, str]]:
     given = {} if placement is None or placement == "auto" else placement
     _check_nodes(checked, program, given)
 
@@ -51,14 +71,14 @@ def place(
         s: device for s in steps if (device := in_cluster(s.name, _given_to(s.name, given) or s.device))
     }
     if len(pinned) == len(steps):
-        return Placement(pinned, homes)
+        return pinned, homes
     if placement != "auto" and len(members) > 1:
         loose = [step.name for step in steps if step not in pinned]
         raise OptionError(
             f"{len(loose)} node(s) have no device in the cluster, the first being {loose[0]!r}. "
             'Name one in placement=, set the node\'s `device`, or use placement="auto".'
         )
-    return Placement(_automatic(program, steps, pinned, homes, cluster, members), homes)
+    return _automatic(program, steps, pinned, homes, cluster, members), homes
 
 
 def _check_nodes(checked: CheckedGraph, program: Program, given: Mapping[str, str]) -> None:
@@ -81,22 +101,26 @@ def _automatic(
     pinned: Mapping[Step, str],
     homes: Mapping[Value, str],
     cluster: Cluster,
-    members: Mapping[str, Member],
+    members: Mapping[str, DeviceSetup],
 ) -> dict[Step, str]:
     """Judged by each node's own time, before any fusion."""
     stored = set(program.weights)
     weight_bytes = sum(value.tensor.bytes for value in stored)
-    timers = {name: member.timer(weight_bytes) for name, member in members.items()}
+    timers = {name: Timer(member, weight_bytes) for name, member in members.items()}
     items: dict[Step, Item] = {}
     for step in steps:
         durations_s = {}
         for name in [pinned[step]] if step in pinned else members:
-            timing = timers[name].time(members[name].target.work(step.node))
+            target = members[name].target
+            check_size(work := target.work(step.node))
+            timing = timers[name].time(target.in_arithmetic_type(work))
             durations_s[name] = max(timing.time_s, timing.issue_s) * step.repeats
         reads = [value for value in step.inputs if value and (value in homes or not value.tensor.constant)]
         reads.sort(key=lambda value: value.name)
-        weights = stored_behind([value for value in step.inputs if value not in homes], stored, set())
-        producers = dict.fromkeys(value.producer for value in (*reads, *step.after))
+        weights = stored_behind(
+            program, [value for value in step.inputs if value not in homes], stored, set()
+        )
+        producers = dict.fromkeys(program.producer(value) for value in (*reads, *step.after))
         needs = [items[producer] for producer in producers if producer in items]
         sizes: list[dict[Hashable, int]] = [
             {value: value.tensor.bytes for value in values} for values in (weights, reads, step.outputs)
@@ -108,7 +132,7 @@ def _automatic(
 
     def spare_bytes(name: str, weight_bytes: int, activation_bytes: int) -> float:
         device, runtime = members[name].device, members[name].runtime
-        reserve_bytes = runtime.reserve_bytes(device, weight_bytes, activation_bytes)
+        reserve_bytes = runtime.reserve_bytes(device, activation_bytes)
         return (device.memory_bytes or inf) - weight_bytes - activation_bytes - reserve_bytes
 
     Placer(transfer_s, spare_bytes, {value: {home: 0.0} for value, home in homes.items()}).place(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Shape, Tensor
 from costmodel.ir.work import Kind, Trait, Work
-from costmodel.runtimes.pytorch import strides as layouts
-from costmodel.runtimes.pytorch.strides import Strides
+from costmodel.runtimes.gpu import strides as layouts
+from costmodel.runtimes.gpu.strides import Strides
 
 VIEW = Work(Kind.VIEW, "float32", in_place=True)
 
@@ -47,7 +47,7 @@ Operands = Sequence[Operand | None]
 
 
 def dispatch(node: Node, work: Work, operands: Operands, result: Tensor, style: Style) -> Dispatch:
-    """`node` is the call's main one, and `work` that of the whole call."""
+    """`work` is that of the whole call."""
     first = operands[0] if operands else None
     # A named node has the user's own rule, which is taken at its word.
     if first is None or node.name or first.tensor.items is not None or result.items is not None:
@@ -177,7 +177,7 @@ def _product(
         for slot, operand in enumerate(operands[:2])
         if operand and not layouts.suits_gemm(operand.shape, operand.strides)
     )
-    if style.separate_bias and node.op == "MatMul" and len(operands) == 3 and not flattens:
+    if style.separate_bias and node.op == "Linear" and len(operands) == 3 and not flattens:
         product, bias = _without_bias(work, result)
         return Dispatch(product, (), copies, bias)
     return Dispatch(work, (), copies)

@@ -1,13 +1,14 @@
 """Which products run on 8-bit operands, and which weights are stored in fewer bits."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from costmodel.ir.node import Node
-from costmodel.ir.program import Program, Step, Value
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import BITS, FLOATS
-from costmodel.runtimes.precision.rewriting import Operands, Plan, Storage
+from costmodel.passes.composites import ATTENTION, DEQUANTIZE
+from costmodel.passes.retyping import Operands, Plan, Storage
 
 
 class Format(NamedTuple):
@@ -35,17 +36,18 @@ _FUSED_PRODUCTS = {"LSTM": (1, 2), "GRU": (1, 2), "RNN": (1, 2), "com.microsoft.
 _RECURRENCES = frozenset({"LSTM", "GRU", "RNN"})
 
 
-@dataclass(frozen=True)
 class Quantised:
     """A product reads 8-bit operands and writes floats: it rescales its accumulators as it stores them."""
 
-    narrow: str
-    stored: str
-    #: These stay in floats, as quantisation tools leave them, so that runtimes can still fuse them.
-    attention: frozenset[Step]
+    def __init__(self, program: Program, narrow: str, stored: str) -> None:
+        self._program, self.narrow, self.stored = program, narrow, stored
+        ends = program.steps_of(*ATTENTION.ends) if program.has(ATTENTION.needs) else ()
+        found = filter(None, (ATTENTION.at(program, last, closed=False) for last in ends))
+        # These stay in floats, as quantisation tools leave them, so that runtimes can still fuse them.
+        self._attention = {step for attention in found for step in attention.steps}
 
     def plan(self, step: Step, operands: Operands) -> Plan:
-        if step in self.attention or not _can_quantise(step):
+        if step in self._attention or not _can_quantise(self._program, step):
             return Plan(self.stored)
         factors = enumerate(operands[:2])
         slots = (slot for slot, value in factors if value and value.tensor.dtype in FLOATS)
@@ -60,7 +62,7 @@ def narrow_weights(
     if arithmetic is None and weight_dtype is None:
         return narrow
     for step in program.steps:
-        quantised = _can_quantise(step)
+        quantised = _can_quantise(program, step)
         if step.folded or not (quantised or step.op in _FUSED_PRODUCTS):
             continue
         asked = (weight_dtype if step.op not in _CONVOLUTIONS else None, arithmetic)
@@ -70,20 +72,20 @@ def narrow_weights(
             if weight and weight.tensor.constant and weight.tensor.dtype in FLOATS and weight.tensor.size:
                 narrowest = min(formats, key=lambda option: BITS[option.dtype])
                 depth = _reduction_length(step.node, slot)
-                narrow |= {value: _storage(value, narrowest, depth) for value in _stored_forms(weight)}
+                narrow |= {
+                    value: _storage(value, narrowest, depth) for value in _stored_forms(program, weight)
+                }
     return narrow
 
 
-def _can_quantise(step: Step) -> bool:
+def _can_quantise(program: Program, step: Step) -> bool:
     """A product of two float factors, which the model has not quantised already."""
     if step.op not in _PRODUCTS and step.op not in _CONVOLUTIONS:
         return False
     if step.op == "Einsum" and len(step.inputs) != 2:
         return False
     return all(
-        value
-        and value.tensor.dtype in FLOATS
-        and not (value.producer and value.producer.op == "DequantizeLinear")
+        value and value.tensor.dtype in FLOATS and not program.producer(value, DEQUANTIZE)
         for value in step.inputs[:2]
     )
 
@@ -107,14 +109,14 @@ def _storage(weight: Value, form: Format, depth: int) -> Storage:
     return Storage(form.dtype, channels * groups, form.scale_bits)
 
 
-def _stored_forms(weight: Value) -> Iterator[Value]:
+def _stored_forms(program: Program, weight: Value) -> Iterator[Value]:
     """`weight` and the tensors that it was folded from, such as the table behind a tied, transposed one."""
     pending, seen = [weight], {weight}
     while pending:
         value = pending.pop()
         yield value
-        step = value.producer
-        for source in step.inputs if step and step.folded else ():
+        step = program.producer(value)
+        for source in step.inputs if step and step.is_static else ():
             if source is None or source in seen or source.tensor.dtype not in FLOATS:
                 continue
             if source.tensor.size >= value.tensor.size or (step and step.op == "Concat"):

@@ -1,57 +1,32 @@
-"""From the optimised graph's ops to kernels: their work, and which implementation does it."""
+"""Which of onnxruntime's implementations runs each step of the optimised graph."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from math import prod
 
 from costmodel.ir.node import Node
+from costmodel.ir.program import Program
 from costmodel.ir.work import Conv, Kind, Trait, Work
 from costmodel.ops.images import is_channels_last
-from costmodel.runtimes.kernel import Kernel, Target
-from costmodel.runtimes.onnxruntime.op_graph import Op, OpGraph
-from costmodel.runtimes.onnxruntime.providers import Provider, missing_kernel
+from costmodel.runtimes.onnxruntime.providers import Provider
 from costmodel.runtimes.onnxruntime.routines import with_routine
+from costmodel.runtimes.runtime import Target
 
 _SMALLEST_BLOCK = 8
 _PRODUCTS = (Kind.GEMM, Kind.ATTENTION, Kind.RECURRENT)
 
 
-def kernels_of(graph: OpGraph, target: Target) -> list[Kernel]:
-    provider = graph.provider
-    known: dict[Hashable, tuple[str, Work]] = target.memo.setdefault((__name__, provider), {})
-    kernels = []
-    for op in graph.ordered():
-        key = _signature(op) if op.edited else op.step.node
-        if key not in known:
-            node = _node_of(op) if op.edited else op.step.node
-            known[key] = node.op, _implemented(target.work(node), node, provider)
-        kind, work = known[key]
-        kernels.append(
-            Kernel(op.name, kind, work, op.steps(), tuple(op.inputs), op.outputs, False, op.inserted)
-        )
-    return kernels
-
-
-def _signature(op: Op) -> Hashable:
-    node = op.step.node
-    attrs = node if op.attrs is node.attrs else (node.opset, *op.attrs.items())
-    return op.type, attrs, len(op.inputs), *[value and value.tensor for value in (*op.inputs, *op.outputs)]
-
-
-def _node_of(op: Op) -> Node:
-    source = op.step.node
-    domain, _, kind = (op.type or op.step.op).rpartition(".")
-    inputs = tuple(value.tensor if value else None for value in op.inputs)
-    outputs = tuple(value.tensor for value in op.outputs)
-    return Node(kind, domain, source.opset, op.attrs, inputs, outputs, source.name)
+def choose_implementations(program: Program, target: Target[Provider]) -> None:
+    known, provider = target.memo, target.capabilities
+    for step in program.steps:
+        node = step.node
+        step.work = known.get(node) or known.setdefault(node, _implemented(target.work(node), node, provider))
 
 
 def _implemented(work: Work, node: Node, provider: Provider) -> Work:
     if node.name:
         return work
-    if caveat := missing_kernel(node, work, provider):
-        work = work._replace(caveats=(*work.caveats, caveat))
     if provider.cuda:
-        return work._replace(traits=work.traits | {Trait.CHANNELS_LAST}) if is_channels_last(node) else work
+        return work.with_traits(Trait.CHANNELS_LAST) if is_channels_last(node) else work
     found: set[Trait] = set()
     if work.kind is Kind.CONV and work.conv:
         found.update(_convolution_traits(work, work.conv, node, provider))

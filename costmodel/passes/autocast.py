@@ -2,23 +2,21 @@
 
 from dataclasses import dataclass
 
-from costmodel.ir.program import Step, Value
-from costmodel.runtimes.precision.rewriting import Operands, Plan
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from costmodel.ir.node import op_names
+from costmodel.ir.program import Program
+from costmodel.ir.step import Step, Value
+from costmodel.passes.composites import LINEAR
+from costmodel.passes.retyping import Operands, Plan
 
 #: Autocast leaves float64 alone.
 _ELIGIBLE = frozenset({"float32", "float16", "bfloat16"})
 
 # Operators are named without their domain, so that onnxruntime's fused forms follow their parts.
-_LOWER = _names(
+_LOWER = op_names(
     """Conv ConvTranspose FusedConv MatMul FusedMatMul Gemm FusedGemm Einsum PRelu LSTM GRU RNN
     Attention MultiHeadAttention GroupQueryAttention"""
 )
-_FLOAT32 = _names(
+_FLOAT32 = op_names(
     """Acos Asin Cosh Sinh Tan Exp Log Reciprocal Pow Softplus ReduceLogSumExp CumSum CumProd
     LayerNormalization RMSNormalization SimplifiedLayerNormalization GroupNormalization GroupNorm
     Softmax LogSoftmax NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"""
@@ -26,7 +24,7 @@ _FLOAT32 = _names(
 #: Interpolation runs in float32; the other operands only give sizes.
 _FLOAT32_DATA = frozenset({"Resize", "Upsample"})
 #: These kernels read a half type and write float32, so nothing is cast.
-_WIDENING = _names(
+_WIDENING = op_names(
     """ReduceSum ReduceProd ReduceL1 ReduceL2 ReduceSumSquare LpNormalization
     SkipLayerNormalization SkipSimplifiedLayerNormalization"""
 )
@@ -36,7 +34,7 @@ _WIDENING_FLOAT16 = frozenset({"Softmax", "LogSoftmax"})
 _WIDEST = frozenset({"GridSample", "ScatterND", "ScatterElements"})
 #: The output has the type of this operand, whatever the others are.
 _FOLLOWS = dict.fromkeys(
-    _names(
+    op_names(
         """BatchNormalization InstanceNormalization Clip Pad Dropout RotaryEmbedding BiasGelu FastGelu
         MatMulNBits"""
     ),
@@ -50,6 +48,7 @@ _AS_WRITTEN = frozenset({"Cast", "Opaque", "Loop", "Scan", "DequantizeLinear"})
 class Autocast:
     """Weights and inputs stay as stored; each operator's list decides what is cast for it."""
 
+    program: Program
     half: str
     stored: None = None
 
@@ -59,7 +58,7 @@ class Autocast:
         floats = {slot: dtype for slot, dtype in types.items() if dtype in _ELIGIBLE}
         if not floats or op in _AS_WRITTEN or "float64" in types.values():
             return Plan(None)
-        if op in _LOWER or (op == "Add" and _adds_linear_bias(step)):
+        if op in _LOWER or (op == "Add" and self._adds_linear_bias(step)):
             return _cast_all(floats, self.half)
         if op in _WIDENING or (op in _WIDENING_FLOAT16 and floats.get(0) == "float16"):
             return Plan("float32")
@@ -71,6 +70,10 @@ class Autocast:
             return Plan(floats.get(_FOLLOWS[op]))
         widest = _promoted(floats, operands)
         return _cast_all(floats, widest) if op in _WIDEST else Plan(widest)
+
+    def _adds_linear_bias(self, add: Step) -> bool:
+        """The export splits `linear` into MatMul and Add, but autocast saw one call."""
+        return LINEAR.at(self.program, add, closed=False) is not None
 
 
 def _cast_all(floats: dict[int, str], dtype: str) -> Plan:
@@ -88,14 +91,3 @@ def _promoted(floats: dict[int, str], operands: Operands) -> str:
 def _is_scalar(value: Value | None) -> bool:
     """Exporters write a Python number as a constant of any rank."""
     return value is not None and value.tensor.size == 1 and (value.tensor.constant or not value.tensor.shape)
-
-
-def _adds_linear_bias(add: Step) -> bool:
-    """The export splits `linear` into MatMul and Add, but autocast saw one call."""
-    for product, bias in (add.inputs, add.inputs[::-1]):
-        matmul = product.producer if product else None
-        if matmul and matmul.op == "MatMul" and bias and bias.tensor.constant:
-            weight = matmul.node.input(1)
-            if weight.constant and len(weight.shape) == 2 and bias.tensor.shape == weight.shape[1:]:
-                return True
-    return False

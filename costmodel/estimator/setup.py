@@ -1,0 +1,71 @@
+"""One device of an estimate, with the runtime and the time model that the options give it."""
+
+from math import log2
+from typing import Any
+
+from costmodel.common.cache import ByIdentity, Cache
+from costmodel.common.errors import LimitError
+from costmodel.estimator.options import Settings
+from costmodel.hardware.spec import Device
+from costmodel.ir.work import Work
+from costmodel.ops.costing import Costing
+from costmodel.runtimes.registry import default_runtime, runtime_named
+from costmodel.runtimes.runtime import Target
+from costmodel.timing.model import Conditions, Evidence, TimeModel, Timing
+from costmodel.timing.registry import time_model
+
+_SIZES_AN_OCTAVE = 4
+
+
+class DeviceSetup:
+    def __init__(self, name: str, device: Device, settings: Settings, costing: Costing, cache: Cache) -> None:
+        #: That of its lane.
+        self.name = name
+        self.device, self.settings, self.cache = device, settings, cache
+        self.runtime = runtime_named(settings.runtime or default_runtime(device))
+        choices = (self.runtime.capabilities(device), settings.dtype, settings.layout)
+        #: Equal for the devices that run the same kernels.
+        self.key = (self.runtime, costing.key, *choices)
+        self.target: Target[Any] = Target(*choices, costing.work, cache.table("kernels", self.key))
+
+    @property
+    def threads(self) -> int | None:
+        if self.device.kind != "cpu":
+            return None
+        return self.settings.threads or getattr(self.device.fitted, "threads", self.device.cores)
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.runtime.evidence.get(self.device.kind, Evidence.NONE)
+
+
+class Timer:
+    """A device's time model, which times equal work once."""
+
+    def __init__(self, setup: DeviceSetup, weight_bytes: int) -> None:
+        device, runtime, settings = setup.device, setup.runtime, setup.settings
+        conditions = Conditions(
+            runtime.host, runtime.names_cpu_kernels, settings.threads, _coarse(weight_bytes)
+        )
+        key = ("timing", device, conditions, ByIdentity(settings.op_estimator))
+        self._timings = setup.cache.table(key)
+        self.model: TimeModel = self._timings.get("model") or self._timings.setdefault(
+            "model", time_model(device, conditions, settings.op_estimator)
+        )
+
+    def time(self, work: Work) -> Timing:
+        timing: Timing | None = self._timings.get(work)
+        if timing is None:
+            timing = self._timings[work] = self.model.time(work)
+        return timing
+
+
+def check_size(work: Work) -> None:
+    if max(work.flops, work.bytes) > 10**100:
+        raise LimitError("A node has more than 1e100 FLOPs or bytes, the limit. Check its shapes.")
+
+
+def _coarse(size_bytes: int) -> int:
+    """Rounded, so that graphs of about one size share their timings."""
+    steps = round(log2(min(size_bytes, 2**63)) * _SIZES_AN_OCTAVE) if size_bytes else None
+    return 0 if steps is None else round(2 ** (steps / _SIZES_AN_OCTAVE))

@@ -1,0 +1,81 @@
+"""PyTorch on a GPU. Eager mode has a kernel for each call; torch.compile fuses all but the library calls."""
+
+from dataclasses import replace
+from functools import partial
+
+from costmodel.ir.patterns import Match
+from costmodel.ir.program import Program
+from costmodel.ir.work import Conv, Trait
+from costmodel.passes.composites import is_decomposed_sdpa
+from costmodel.passes.spellings import einsum_as_matmul
+from costmodel.runtimes.gpu.calls import fuse_calls
+from costmodel.runtimes.gpu.dispatch import Style
+from costmodel.runtimes.gpu.fusion import can_generate, fuse_kernels, joins_generated, work_of
+from costmodel.runtimes.gpu.layout import lay_out
+from costmodel.runtimes.runtime import Allocator, Runtime, Target, gpu_only_notes
+from costmodel.timing.model import Evidence, Host
+
+#: Inductor leaves the layout alone in a graph with this many operators for each convolution.
+_OPERATORS_A_CONVOLUTION = 300
+
+
+def _lower_eager(program: Program, target: Target[None]) -> None:
+    channels_last = target.layout == "channels_last"
+    einsum_as_matmul(program)
+    fuse_calls(program, target, is_decomposed_sdpa)
+    lay_out(program, target, Style(channels_last, channels_last))
+
+
+def _lower_compiled(program: Program, target: Target[None]) -> None:
+    asked = target.layout == "channels_last"
+    style = Style(asked or _chooses_channels_last(program, target), asked)
+    einsum_as_matmul(program)
+    fuse_calls(program, target, partial(_inductor_fuses_attention, program, target))
+    lay_out(program, target, style)
+    fuse_kernels(program, target, joins_generated)
+    for step in filter(can_generate, program.steps):
+        step.work = work_of(step).with_traits(Trait.GENERATED)
+
+
+def _inductor_fuses_attention(program: Program, target: Target[None], found: Match) -> bool:
+    """Its patterns want the scores scaled straight after the product, and skip true float32."""
+    scores = found.step("main")
+    narrow = scores.input(0).tensor.dtype != "float32" or target.dtype == "tf32"
+    scaled = found.steps[0] is scores and program.sole_reader(scores.output, "Div", "Mul") is not None
+    return is_decomposed_sdpa(found) or (narrow and scaled and all(s.op != "Where" for s in found.steps))
+
+
+def _chooses_channels_last(program: Program, target: Target[None]) -> bool:
+    steps = program.steps
+    works = [target.work(step.node) for step in steps if "Conv" in step.op]
+    gains = [work.macs * (1 - _expected_gain(work.conv)) for work in works if work.conv]
+    return len(steps) < _OPERATORS_A_CONVOLUTION * len(gains) and sum(gains) >= 0
+
+
+def _expected_gain(conv: Conv) -> float:
+    """The time channels last over that channels first, as `GraphLowering.decide_layout_opt` assumes it."""
+    depth = conv.in_channels // conv.groups
+    if conv.groups > 1 and depth > 1:
+        return 1.358
+    if conv.out_channels <= 64 and depth <= 64:
+        return 0.783
+    return 0.725 if 2 * conv.out_channels <= depth and conv.kernel[0] > 1 else 0.823
+
+
+EAGER = Runtime(
+    "pytorch",
+    _lower_eager,
+    capabilities=lambda device: None,
+    host=Host(issue_share=1.0, interprets=True),
+    # The caching allocator's blocks are rounded up, and kept when they are freed.
+    allocator=Allocator(slack=0.2),
+    evidence={"gpu": Evidence.MODELS},
+    notes=partial(gpu_only_notes, "pytorch"),
+)
+COMPILED = replace(
+    EAGER,
+    name="pytorch-compile",
+    lower=_lower_compiled,
+    host=Host(issue_share=0.8, guards=True),
+    notes=partial(gpu_only_notes, "pytorch-compile"),
+)
