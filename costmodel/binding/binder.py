@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 from costmodel.binding.dimensions import Bindings, Dimensions, steered
 from costmodel.binding.functions import Functions
+from costmodel.binding.generation import bind_generation
 from costmodel.binding.loops import bind_loop, bind_scan, bind_sequence_map
 from costmodel.binding.scope import Conflict, Scope, Trace, declared_tensor, guess_caveat, merged_guesses
+from costmodel.binding.stated_types import check_stated, with_stated
 from costmodel.binding.subgraphs import Parent, bind_call, bind_if
 from costmodel.common.caveats import Caveat
 from costmodel.common.errors import GraphError, OptionError, suggest
@@ -19,6 +21,7 @@ from costmodel.ir.operator import CallerAttribute, Operator, operator
 from costmodel.ir.program import Program
 from costmodel.ir.step import Role, Step, Value, role_of_stored
 from costmodel.ir.tensor import Shape, Tensor, tensor
+from costmodel.ops.control import GENERATION_OPS
 from costmodel.ops.inference import Inferred, infer
 
 CONTROL_FLOW: dict[str, Callable[[Parent], None]] = {
@@ -26,6 +29,7 @@ CONTROL_FLOW: dict[str, Callable[[Parent], None]] = {
     "Loop": bind_loop,
     "Scan": bind_scan,
     "SequenceMap": bind_sequence_map,
+    **dict.fromkeys(GENERATION_OPS, bind_generation),
 }
 _STORING_OPS = ("Constant", "ConstantOfShape")
 _SHAPE_OPS = ("Shape", "Size", "SequenceLength")
@@ -72,6 +76,8 @@ class Binder:
                 self._bind_any(scope, definition)
             else:
                 self._bind_operator(scope, definition, shared, user_rule=False)
+            if definition.stated:
+                check_stated(scope, definition, self.dimensions)
 
     def add_source(self, scope: Scope, source: Source) -> Value:
         name = scope.tensor_prefix + source.tensor
@@ -92,7 +98,7 @@ class Binder:
             shared = _with_caller_attributes(scope, definition)
         if function := self.functions.called_by(definition):
             bind_call(Parent(self, scope, definition, shared), function)
-        elif shared.qualified in CONTROL_FLOW:
+        elif shared.qualified in CONTROL_FLOW and not (shared.domain and self.costs.has_user_rule(shared)):
             CONTROL_FLOW[shared.qualified](Parent(self, scope, definition, shared))
         else:
             self._bind_operator(scope, definition, shared, self.costs.has_user_rule(shared))
@@ -132,6 +138,8 @@ class Binder:
             pairs = zip(definition.outputs, node.outputs, strict=True)
             outputs = tuple(declared_tensor(declared.get(n), guess, self.dimensions) for n, guess in pairs)
             node = replace(node, outputs=outputs)
+        if doubt and definition.stated:
+            node = with_stated(node, definition.stated, self.dimensions)
         if user_rule:
             node = replace(node, name=name)
             if (shapes := self.costs.user_shapes(node)) is not None:

@@ -14,6 +14,7 @@ from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.ir.step import Value
 from costmodel.ir.stored_tensors import known_tensor
 from costmodel.ir.tensor import Tensor, sequence, tensor, with_contents
+from costmodel.ops.sequences import check_member_count
 
 # Exporters write the largest integer as the trip count of a while loop.
 _NO_TRIP_LIMITS = (2**31 - 1, 2**63 - 1)
@@ -50,6 +51,9 @@ def bind_loop(parent: Parent) -> None:
     again, *results = bound.outputs
 
     trips, doubt = _trip_count(parent, limit, condition, again)
+    for before, after in zip(initial, results, strict=False) if not doubt else ():
+        if added := _appended(before.tensor, after.tensor, 1):
+            check_member_count(len(before.tensor.items or ()) + len(added) * trips)
     carried = [_after_trips(a.tensor, b.tensor, trips) for a, b in zip(initial, results, strict=False)]
     stacked = [tensor(value.tensor.dtype, (trips, *value.tensor.shape)) for value in results[len(initial) :]]
     growing = [
@@ -91,9 +95,9 @@ def _trip_count(
 
 def _appended(before: Tensor, after: Tensor, trips: int) -> tuple[Tensor, ...] | None:
     """All that a loop adds to a sequence, if it only appends."""
-    if before.items is None or after.items is None or after.items[: len(before.items)] != before.items:
+    if before.items is None or after.items is None or [*after.items[: len(before.items)]] != [*before.items]:
         return None
-    each = after.items[len(before.items) :]
+    each = tuple(after.items[len(before.items) :])
     return each * (trips if each else 0) if len(each) * trips <= MAX_OUTPUTS else None
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from costmodel.binding.functions import Function
 from costmodel.binding.scope import Scope, Trace, merged_guesses
 from costmodel.common.caveats import Caveat, Reason
-from costmodel.common.errors import GraphError
+from costmodel.common.errors import GraphError, LimitError
+from costmodel.common.limits import MAX_REPEATS
 from costmodel.frontends.checked_graph import CheckedGraph, Definition
 from costmodel.ir.node import Node
 from costmodel.ir.operator import Operator
@@ -107,6 +108,10 @@ class Parent:
         self._check_output_count(len(outputs))
         for step in bound.trace.steps:
             step.repeats *= repeats
+            if step.repeats > MAX_REPEATS:
+                raise LimitError(
+                    f"The loops around {step.name!r} run it more than 2^63 - 1 times, the limit."
+                )
             if doubt and doubt not in step.caveats:
                 step.caveats = (*step.caveats, doubt)
         if not repeats:

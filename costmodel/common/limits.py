@@ -11,6 +11,8 @@ MAX_OUTPUTS = 65_536
 MAX_RANK = 64
 #: ONNX stores a dimension in 64 bits. Element and MAC counts are Python ints and may be larger.
 MAX_DIMENSION = 2**63 - 1
+#: Runs of one node, over all the loops around it. It is also the most trips that ONNX can give one loop.
+MAX_REPEATS = 2**63 - 1
 #: Graphs x devices x settings in one sweep.
 MAX_SWEEP_POINTS = 1_000_000
 #: In one run of a graph that `measure` is given: hours on a CPU.

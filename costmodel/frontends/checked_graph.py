@@ -46,6 +46,8 @@ class Definition:
     module: str = ""
     device: str | None = None
     priority: float = 0
+    #: The `shape` and `dtype` that the user wrote for its first output.
+    stated: Mapping[str, Any] | None = None
 
 
 @dataclass(eq=False)

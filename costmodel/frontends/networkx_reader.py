@@ -11,12 +11,12 @@ import networkx as nx
 import onnx
 
 from costmodel.common.errors import GraphError, LimitError, suggest
-from costmodel.common.limits import MAX_NESTING, MAX_NODES, MAX_OUTPUTS
+from costmodel.common.limits import MAX_OUTPUTS
 from costmodel.common.names import UniqueNames
 from costmodel.frontends import node_attributes
 from costmodel.frontends.checked_graph import CheckedGraph, Definition, Source, topological
 from costmodel.frontends.node_attributes import split_domain
-from costmodel.frontends.onnx_reader import from_graph_proto
+from costmodel.frontends.onnx_reader import check_size, from_graph_proto
 from costmodel.ir.operator import operator, schema_of
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
@@ -90,11 +90,34 @@ def check_graph(
     last_read: LastRead | None = None,
 ) -> CheckedGraph:
     """Check and order `graph`, which is left as it is. `opsets` and `depth` are for a nested one."""
-    if len(graph) > MAX_NODES:
-        raise LimitError(f"The graph has {len(graph):,} nodes; the limit is {MAX_NODES:,}.")
-    if depth > MAX_NESTING:
-        raise LimitError(f"Subgraphs are nested more than {MAX_NESTING} deep, which is the limit.")
+    check_size(len(graph), depth)
+    node_attributes.check_settings(graph.graph)
+    _check_edges(graph)
     return _Reader(graph, graph.graph.get("opsets", opsets or {}), depth).read(last_read)
+
+
+def _check_edges(graph: nx.DiGraph[Any]) -> None:
+    if not any(map(any, map(dict.values, graph._pred.values()))):  # type: ignore[attr-defined]
+        return
+    for source, target, data in graph.edges(data=True):
+        try:
+            node_attributes.check_edge(data)
+            if graph.number_of_edges(source, target) > 1 and graph.nodes[target].get("inputs") is None:
+                raise ValueError(
+                    f"it has a parallel edge. Give {target!r} its operands in order, as `inputs`"
+                )
+        except ValueError as error:
+            raise GraphError(f"Edge {source!r} -> {target!r}: {error}.") from error
+
+
+def _nested_size(body: nx.DiGraph[Any], depth: int, sizes: dict[int, int]) -> int:
+    """Its nodes and those of its subgraphs. One that is used twice counts twice, but is walked once."""
+    if id(body) not in sizes:
+        check_size(len(body), depth)
+        held = [value for data in body.nodes.values() for value in (data.get("attrs") or {}).values()]
+        inner = [_nested_size(value, depth + 1, sizes) for value in held if isinstance(value, nx.DiGraph)]
+        sizes[id(body)] = len(body) + sum(inner)
+    return sizes[id(body)]
 
 
 @lru_cache(maxsize=1 << 10)
@@ -103,12 +126,18 @@ def _required_outputs(op: object) -> int:
     return schema.min_output if schema else 1
 
 
+def _check_output_count(key: Hashable, count: int) -> None:
+    if count > MAX_OUTPUTS:
+        raise LimitError(f"Node {key!r} has {count:,} outputs; the limit is {MAX_OUTPUTS:,}.")
+
+
 class _Reader:
     def __init__(self, graph: nx.DiGraph[Any], opsets: Mapping[str, int], depth: int) -> None:
         self.graph, self.opsets, self.depth = graph, opsets, depth
         self.data: dict[Hashable, dict[str, Any]] = dict(graph.nodes(data=True))
         self.outputs: dict[Hashable, tuple[str, ...]] = {}
         self.tensors: set[str] = set()
+        self.size = len(graph)
 
     def read(self, last_read: LastRead | None) -> CheckedGraph:
         sources: list[Source] = []
@@ -139,8 +168,7 @@ class _Reader:
         self, key: Hashable, data: dict[str, Any], predecessors: Iterable[Hashable]
     ) -> Source | Definition:
         if not node_attributes.KEYS.issuperset(data):
-            for extra in data.keys() - node_attributes.KEYS:
-                node_attributes.check_extra_key(extra, data.get("op"))
+            node_attributes.check_extra_keys(data)
         if data.get("op") not in node_attributes.SOURCE_OPS:
             return self._definition(key, data, predecessors)
         if predecessors:
@@ -157,6 +185,7 @@ class _Reader:
                 unnamed.append(key)
                 continue
             names = (given,) if isinstance(given, str) else tuple([str(name or "") for name in given])
+            _check_output_count(key, len(names))
             for name in filter(None, names):
                 if name in self.tensors:
                     raise GraphError(f"Node {key!r} writes tensor {name!r}, which another node writes too.")
@@ -177,8 +206,7 @@ class _Reader:
         for key, name in zip(keys, names, strict=True):
             self.outputs[key] = (unique.claim(name),)
         for key in filter(counts.__contains__, keys):
-            if counts[key] > MAX_OUTPUTS:
-                raise LimitError(f"Node {key!r} has {counts[key]:,} outputs; the limit is {MAX_OUTPUTS:,}.")
+            _check_output_count(key, counts[key])
             self.outputs[key] += tuple(unique.claim(f"{key}:{index}") for index in range(1, counts[key]))
         for key in keys:
             self.tensors.update(self.outputs[key])
@@ -241,10 +269,15 @@ class _Reader:
 
         if node_attributes.is_opaque(data):
             shared = node_attributes.opaque_operator(data)
+            if len(outputs[key]) > 1:
+                raise ValueError("opaque work has one output")
         else:
             domain, op = (data["domain"], data["op"]) if "domain" in data else split_domain(data["op"])
+            op = op.removeprefix(f"{domain}.")  # as `cost_graph` writes it
             shared = operator(op, domain, self.opsets.get(domain), attrs, len(outputs[key]))
         definition = Definition(str(key), shared, inputs, outputs[key], tuple(after), bodies)
+        if ("shape" in data or "dtype" in data) and shared.op != node_attributes.OPAQUE:
+            definition.stated = node_attributes.stated_type(data)
         if "module" in data:
             definition.module = str(data["module"])
         if "overload" in data:
@@ -263,6 +296,8 @@ class _Reader:
 
     def _body(self, body: nx.DiGraph[Any] | onnx.GraphProto) -> CheckedGraph:
         graph = from_graph_proto(body) if isinstance(body, onnx.GraphProto) else body
+        self.size += _nested_size(graph, self.depth + 1, {})
+        check_size(self.size, self.depth)
         return check_graph(graph, self.opsets, self.depth + 1)
 
     def _checked(self, sources: list[Source], definitions: list[Definition]) -> CheckedGraph:

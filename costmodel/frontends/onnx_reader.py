@@ -11,9 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto
 
-from costmodel.common.errors import FileError, GraphError
+from costmodel.common.errors import FileError, GraphError, LimitError
 from costmodel.common.files import PathLike, read_bytes
-from costmodel.common.limits import MAX_MODEL_BYTES
+from costmodel.common.limits import MAX_MODEL_BYTES, MAX_NESTING, MAX_NODES
 from costmodel.common.names import UniqueNames
 from costmodel.ir.node import qualify
 from costmodel.ir.operator import OLDEST_OPSET, CallerAttribute
@@ -31,6 +31,16 @@ _OTHER_FILES = (
 )
 
 
+def check_size(nodes: int, depth: int) -> None:
+    """`depth` is the number of subgraphs and function calls around the innermost node."""
+    if nodes > MAX_NODES:
+        raise LimitError(
+            f"The graph has {nodes:,} nodes, its subgraphs' included; the limit is {MAX_NODES:,}."
+        )
+    if depth > MAX_NESTING:
+        raise LimitError(f"Subgraphs are nested more than {MAX_NESTING} deep, which is the limit.")
+
+
 def read_model(path: PathLike) -> onnx.ModelProto:
     """The model without its external data, which need not exist."""
     data = read_bytes(path, MAX_MODEL_BYTES)
@@ -42,6 +52,10 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise LimitError(
+                f"{path} nests subgraphs past the limit of about 32 that protobuf reads."
+            ) from error
         raise FileError(
             f"{path} is truncated ({len(data):,} bytes), or is no ONNX model. Download or export it again."
         ) from error
@@ -102,9 +116,10 @@ def node_names(protos: Sequence[onnx.NodeProto], names: UniqueNames | None = Non
 
 
 def from_graph_proto(
-    proto: onnx.GraphProto, folder: Path | None = None, nested: bool = True
+    proto: onnx.GraphProto, folder: Path | None = None, nested: bool = True, depth: int = 0
 ) -> nx.DiGraph[str]:
     """One graph. In a nested one, a tensor of an enclosing graph becomes a `Capture` node."""
+    check_size(len(proto.node), depth)
     graph: nx.DiGraph[str] = nx.DiGraph()
     protos = list(proto.node)
     names = UniqueNames()
@@ -123,7 +138,7 @@ def from_graph_proto(
     for tensor_name, data in weights.items():
         add_source(tensor_name, op="Weight", **data)
 
-    described = [_describe_node(node, folder) for node in protos]
+    described = [_describe_node(node, folder, depth) for node in protos]
     for name, data in zip(unique_names, described, strict=True):
         for index, tensor_name in enumerate(data["outputs"]):
             if tensor_name in producers:
@@ -172,7 +187,7 @@ def _dense_header(sparse: onnx.SparseTensorProto) -> TensorProto:
     return TensorProto(data_type=sparse.values.data_type, dims=sparse.dims)
 
 
-def _describe_node(node: onnx.NodeProto, folder: Path | None) -> dict[str, Any]:
+def _describe_node(node: onnx.NodeProto, folder: Path | None, depth: int) -> dict[str, Any]:
     data: dict[str, Any] = {
         "op": _text(node.op_type),
         "inputs": _tensor_names(node.input),
@@ -182,7 +197,7 @@ def _describe_node(node: onnx.NodeProto, folder: Path | None) -> dict[str, Any]:
         data["domain"] = domain
     if node.overload:
         data["overload"] = _text(node.overload)
-    data["attrs"] = {_text(a.name): attribute_value(a, folder) for a in node.attribute}
+    data["attrs"] = {_text(a.name): attribute_value(a, folder, depth) for a in node.attribute}
     if "sparse_value" in data["attrs"]:
         data["attrs"]["value"] = data["attrs"].pop("sparse_value")
     for entry in node.metadata_props:
@@ -204,7 +219,7 @@ def _tensor_names(names: Iterable[str]) -> list[str | None]:
     return listed
 
 
-def attribute_value(attribute: AttributeProto, folder: Path | None = None) -> Any:
+def attribute_value(attribute: AttributeProto, folder: Path | None = None, depth: int = 0) -> Any:
     if attribute.ref_attr_name:
         return CallerAttribute(_text(attribute.ref_attr_name))
     match attribute.type:
@@ -225,7 +240,7 @@ def attribute_value(attribute: AttributeProto, folder: Path | None = None) -> An
         case AttributeProto.SPARSE_TENSOR:
             return _dense_header(attribute.sparse_tensor)
         case AttributeProto.GRAPH:
-            return from_graph_proto(attribute.g, folder)
+            return from_graph_proto(attribute.g, folder, depth=depth + 1)
         case AttributeProto.TYPE_PROTO:
             return _detached(attribute.tp)
     raise GraphError(f"Attribute {attribute.name!r} has a type that no known operator uses.")

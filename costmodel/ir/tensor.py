@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -101,7 +101,7 @@ class Tensor:
     constant: bool = False
     contents: Contents | None = None
     #: The members, where this is an ONNX sequence; `shape` is then (total elements,).
-    items: tuple[Tensor, ...] | None = None
+    items: Sequence[Tensor] | None = None
 
     @property
     def value(self) -> Array | None:

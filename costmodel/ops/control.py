@@ -3,8 +3,11 @@
 from costmodel.ir.node import Node
 from costmodel.ir.tensor import Tensor, tensor
 from costmodel.ir.work import Gemm, Kind, Trait, Work
-from costmodel.ops.counting import Ops, rough, work
+from costmodel.ops.counting import Ops, contrib, rough, work
 from costmodel.ops.rules import rule, shape_rule
+
+#: These hold a decoder as a subgraph, and run it for each new token.
+GENERATION_OPS = contrib("BeamSearch GreedySearch Sampling WhisperBeamSearch")
 
 
 def with_traffic(base: Work, read: int, written: int) -> Work:
@@ -13,7 +16,7 @@ def with_traffic(base: Work, read: int, written: int) -> Work:
     return base._replace(reads=reads, writes=writes, weight_bytes=0)
 
 
-@rule("If", "Loop", "Scan", "SequenceMap")
+@rule("If", "Loop", "Scan", "SequenceMap", *GENERATION_OPS)
 def control_flow(node: Node) -> Work:
     """The body is priced apart; this is the copying of each trip's results into the stacked outputs."""
     stacked = node.attrs.get("stacked_bytes", 0)
@@ -33,6 +36,8 @@ def stated_work(node: Node, macs: int, flops: int, total_bytes: int | None, dtyp
 
 @shape_rule("Opaque")
 def opaque_shapes(node: Node) -> list[Tensor]:
+    if "shape" in node.attrs:
+        return [tensor(node.attrs["dtype"], node.attrs["shape"])]
     return [tensor("uint8", (node.attrs["output_bytes"],))]
 
 

@@ -101,8 +101,12 @@ def _outputs(node: Node, count: int) -> list[Tensor]:
         outputs = _from_onnx(node, count)
     for output in outputs:
         shape = output.shape
-        if len(shape) > MAX_RANK or (shape and not 0 <= min(shape) <= max(shape) <= MAX_DIMENSION):
-            raise ValueError(f"its output would have the impossible shape {list(shape[:MAX_RANK])}")
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"its output would have {len(shape)} axes; the limit is {MAX_RANK}")
+        if shape and max(shape) > MAX_DIMENSION:
+            raise ValueError(f"its output would have a dimension of {max(shape)}; the limit is 2^63 - 1")
+        if shape and min(shape) < 0:
+            raise ValueError(f"its output would have the impossible shape {list(shape)}")
     return outputs
 
 

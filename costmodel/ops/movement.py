@@ -5,6 +5,7 @@ from math import ceil, prod
 
 import numpy as np
 
+from costmodel.common.limits import MAX_RANK
 from costmodel.ir.node import Node
 from costmodel.ir.stored_tensors import describe, known_tensor, small_value, stored_tensor
 from costmodel.ir.tensor import Shape, Tensor, tensor
@@ -62,7 +63,9 @@ def reshape_shapes(node: Node) -> list[Tensor]:
     """onnx's inference does not check that the elements add up."""
     x, target = node.input(0), node.ints(1)
     if target is None:
-        rank = min(node.input(1).size, 64)
+        rank = node.input(1).size
+        if rank > MAX_RANK:
+            raise ValueError(f"its output would have {rank} axes; the limit is {MAX_RANK}")
         same_rank = rank == len(x.shape)
         raise NeedsValue([tensor(x.dtype, x.shape if same_rank else (*(1,) * (rank - 1), x.size)[-rank:])])
     copies = not node.attrs.get("allowzero")

@@ -88,6 +88,8 @@ def infer_with_onnx(node: Node, output_count: int) -> list[Partial]:
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
         reason = re.sub(r"\[\w+Error\] ?|Node\(\) with schema\S* ", "", str(error).strip().splitlines()[0])
+        if "Integer overflow" in reason:
+            reason = "a dimension of its output would pass the limit of 2^63 - 1"
         raise ValueError(reason) from error
     return [_partial(inferred.get(name)) for name in proto.output]
 

@@ -1,7 +1,12 @@
 """Sequences and optionals. A present optional is just its element."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
+from costmodel.common.errors import LimitError
 from costmodel.common.limits import MAX_OUTPUTS
 from costmodel.ir.node import Node
 from costmodel.ir.stored_tensors import known_tensor
@@ -11,10 +16,45 @@ from costmodel.ops.movement import copy, description, view
 from costmodel.ops.rules import NeedsValue, rule, shape_rule
 
 
-def _members(node: Node) -> list[Tensor]:
+def check_member_count(count: int) -> None:
+    if count > MAX_OUTPUTS:
+        raise LimitError(f"A sequence would have {count:,} members; the limit is {MAX_OUTPUTS:,}.")
+
+
+@dataclass(frozen=True, eq=False)
+class _Prefix(Sequence[Tensor]):
+    """The first members of a list that longer sequences share, so that a chain of appends stays linear."""
+
+    shared: list[Tensor]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return (
+            self.shared[: self.length][index]
+            if isinstance(index, slice)
+            else self.shared[range(self.length)[index]]
+        )
+
+
+def _with_last(held: Tensor, new: Tensor) -> Tensor:
+    members = held.items
+    length = len(members or ())
+    shared = members.shared if isinstance(members, _Prefix) else list(members or ())
+    if len(shared) == length:
+        shared.append(new)
+    if shared[length] is not new:  # another sequence went on from here first
+        shared = [*shared[:length], new]
+    size = held.size + new.size
+    return Tensor(new.dtype, (size,), size, held.bytes + new.bytes, items=_Prefix(shared, length + 1))
+
+
+def _members(node: Node) -> Sequence[Tensor]:
     """An input declared as a sequence stands for one member."""
     held = node.input(0)
-    return [held] if held.items is None else list(held.items)
+    return [held] if held.items is None else held.items
 
 
 @shape_rule("SequenceEmpty")
@@ -24,6 +64,7 @@ def sequence_empty(node: Node) -> list[Tensor]:
 
 @shape_rule("SequenceConstruct")
 def sequence_construct(node: Node) -> list[Tensor]:
+    check_member_count(len(node.inputs))
     return [sequence(node.input(0).dtype, tuple(filter(None, node.inputs)))]
 
 
@@ -32,7 +73,7 @@ def sequence_length(node: Node) -> list[Tensor]:
     return [known_tensor("int64", np.array(len(_members(node))))]
 
 
-def _position(node: Node, operand: int, members: list[Tensor]) -> tuple[int | None, bool]:
+def _position(node: Node, operand: int, members: Sequence[Tensor]) -> tuple[int | None, bool]:
     """The position asked for, and whether not knowing it leaves a shape in doubt."""
     position = node.ints(operand)
     unknown = position is None and node.optional(operand) is not None
@@ -58,14 +99,17 @@ def sequence_at(node: Node) -> list[Tensor]:
 @shape_rule("SequenceInsert")
 def sequence_insert(node: Node) -> list[Tensor]:
     members, new = _members(node), node.input(1)
+    check_member_count(len(members) + 1)
+    if node.input(0).items is not None and (not node.optional(2) or node.ints(2) == (len(members),)):
+        return [_with_last(node.input(0), new)]
     position, in_doubt = _position(node, 2, [*members, new])
-    members.insert(len(members) if position is None else position, new)
-    return _settled(sequence(new.dtype, tuple(members)), in_doubt)
+    at = len(members) if position is None else position
+    return _settled(sequence(new.dtype, (*members[:at], new, *members[at:])), in_doubt)
 
 
 @shape_rule("SequenceErase")
 def sequence_erase(node: Node) -> list[Tensor]:
-    members = _members(node)
+    members = list(_members(node))
     position, in_doubt = _position(node, 1, members)
     erased = members.pop(-1 if position is None else position)
     return _settled(sequence(erased.dtype, tuple(members)), in_doubt)
@@ -76,12 +120,12 @@ def split_to_sequence(node: Node) -> list[Tensor]:
     x, split, sizes = node.input(0), node.optional(1), node.ints(1)
     axis = range(len(x.shape))[node.attrs.get("axis", 0)]
     length = x.shape[axis]
+    check_member_count(split.size if split else 0)
     if split is not None and sizes is None:
         raise NeedsValue([sequence(x.dtype, (tensor(x.dtype, x.shape),))])
     if sizes is None or (split is not None and not split.shape):
         (chunk,) = sizes or (1,)
-        if length > chunk * MAX_OUTPUTS:
-            raise ValueError(f"the sequence would pass the limit of {MAX_OUTPUTS:,} members")
+        check_member_count(-(-length // chunk))
         sizes = tuple(min(chunk, length - start) for start in range(0, length, chunk))
     keeps_axis = split is not None or node.attrs.get("keepdims", 1)
     shapes = [(*x.shape[:axis], *([size] if keeps_axis else []), *x.shape[axis + 1 :]) for size in sizes]

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 import costmodel
 from costmodel import CostModelError, estimate
-from costmodel.frontends import networkx_reader
+from costmodel.frontends import onnx_reader
 from tests.builders import ROUND, Graph, info, model, node, stored
 
 X, W = info("x", ("batch", 8)), stored("w", (8, 16))
@@ -168,7 +168,7 @@ def test_a_bad_node_is_named(data, message):
 
 
 def test_too_many_nodes_are_refused(monkeypatch):
-    monkeypatch.setattr(networkx_reader, "MAX_NODES", 100)
+    monkeypatch.setattr(onnx_reader, "MAX_NODES", 100)
     with pytest.raises(CostModelError, match="limit is 100"):
         estimate("resnet50", ROUND)
 

@@ -265,3 +265,17 @@ def test_empty_tensors_need_no_arithmetic(op):
 def test_contradictions_are_refused(op, operands, attrs, message):
     with pytest.raises(ValueError, match=message):
         work(op, *operands, **attrs)
+
+
+def test_sequences_that_grow_from_one_keep_their_own_members():
+    def appended(held, size):
+        return node("SequenceInsert", held, data(size)).outputs[0]
+
+    start = appended(node("SequenceEmpty").outputs[0], 1)
+    left, right = appended(appended(start, 2), 3), appended(start, 4)
+    assert [[member.size for member in held.items] for held in (start, left, right)] == [
+        [1],
+        [1, 2, 3],
+        [1, 4],
+    ]
+    assert (left.bytes, node("SequenceAt", right, known(-1)).output_shapes) == (24, ((4,),))

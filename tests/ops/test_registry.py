@@ -3,6 +3,7 @@ import pytest
 
 from costmodel.common.caveats import Reason
 from costmodel.ir.work import Kind
+from costmodel.ops.control import GENERATION_OPS
 from costmodel.ops.fusion import fuse
 from costmodel.ops.registry import RULES
 from costmodel.ops.rules import SHAPE_RULES, rule
@@ -18,7 +19,7 @@ def test_every_standard_operator_has_a_rule():
 
 
 def test_contrib_operators_have_both_rules():
-    assert sorted(RULES.keys() - STANDARD) == sorted(SHAPE_RULES.keys() - STANDARD)
+    assert sorted(RULES.keys() - STANDARD - {*GENERATION_OPS}) == sorted(SHAPE_RULES.keys() - STANDARD)
 
 
 def test_a_second_rule_for_an_operator_is_refused():
