@@ -9,14 +9,28 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
 
-from costmodel.common.errors import FileError, suggest
+from costmodel.common.errors import FileError
 from costmodel.common.files import PathLike, read_text
 from costmodel.common.limits import MAX_TABLE_BYTES
 
 # Semicolon comes first, so that "0,5" in a file of one column is one number.
 _DELIMITERS = ";\t,"
 _MOST_TITLE_ROWS = 50
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_MOST_NAMES_SHOWN = 20
+#: How a number looks under each decimal mark, where the other mark may group thousands.
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?([1-9]\d{{0,2}}([{grouping}\s']\d{{3}})+|\d*)([{mark}]\d*)?(e[+-]?\d+)?", re.IGNORECASE
+    )
+    for mark, grouping in (".,", ",.")
+}
+_PLAIN = {
+    ".": str.maketrans("", "", ", '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"),
+    ",": str.maketrans(",", ".", ". '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"),
+}
+_UNIT = re.compile(r"_(?:[mun\N{GREEK SMALL LETTER MU}]?s|[a-z]*sec[a-z]*|min|h|[kmgt]i?b|bytes)$")
+_OPEN_QUOTE = "a quote is left open, which takes the next rows into one cell. Close or remove it."
+#: The line that it starts on, and its cells.
 Row = tuple[int, list[str]]
 
 
@@ -27,6 +41,7 @@ class Table:
     source: str
     columns: dict[str, list[str]]
     lines: list[int]
+    delimiter: str = ","
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -42,7 +57,10 @@ class Table:
 
     def numbers(self, column: str, blank: float | None = None) -> list[float]:
         """A column of finite numbers. An empty cell becomes `blank`, or is an error without one."""
-        cells = self._with_decimal_points(column)
+        cells = self.columns[column]
+        if _may_be_grouped(cells):
+            plain = _PLAIN[self._decimal_mark(column)]
+            cells = [cell.translate(plain) if _decimal_marks(cell) else cell for cell in cells]
         return [
             blank if blank is not None and not cell else self._number(row, column, cell)
             for row, cell in enumerate(cells)
@@ -57,26 +75,52 @@ class Table:
             raise self.error(row, column, "which is not a number; mend or remove the row")
         return number
 
-    def _with_decimal_points(self, column: str) -> list[str]:
+    def _decimal_mark(self, column: str) -> str:
+        """The one that fits all the cells. Raises where none does, or where both give different numbers."""
         cells = self.columns[column]
-        with_comma = [row for row, cell in enumerate(cells) if "," in cell]
-        if not with_comma:
-            return cells
-        if any("." in cell for cell in cells) or all(
-            _MAYBE_THOUSANDS.fullmatch(cells[row]) for row in with_comma
-        ):
-            raise self.error(
-                with_comma[0],
-                column,
-                "where the comma could mark decimals or thousands; "
-                "save the column with a decimal point and no thousands separator",
-            )
-        return [cell.replace(",", ".") for cell in cells]
+        marked = [row for row, cell in enumerate(cells) if "," in cell or "." in cell]
+        fitting = {".", ","}
+        for row in marked:
+            fitting.intersection_update(_decimal_marks(cells[row]) or fitting)
+        if len(fitting) == 1:
+            return fitting.pop()
+        doubtful = [row for row in marked if _decimal_marks(cells[row])]
+        commas = [row for row in doubtful if "," in cells[row]]
+        if not doubtful or (fitting and not commas and not self._points_may_group(cells)):
+            return "."
+        raise self.error(
+            (commas or doubtful)[0],
+            column,
+            f"where the {'comma' if commas else 'point'} could mark decimals or thousands; "
+            "save the table with commas between cells, decimal points and no thousands separator",
+        )
+
+    def _points_may_group(self, cells: list[str]) -> bool:
+        """For a column whose every point has three digits after it, as 1.250 has."""
+        whole = [cell for cell in cells if cell.isdecimal() and cell != "0"]
+        elsewhere = {_decimal_marks(cell) for column in self.columns.values() for cell in column}
+        if any(len(cell) > 3 for cell in whole) or "." in elsewhere:
+            return False
+        # No format writes both 40 and 1.250 as decimals.
+        uneven = bool(whole) and any("." in cell and cell.endswith("0") for cell in cells)
+        return self.delimiter == ";" or (self.delimiter != "," and "," in elsewhere) or uneven
+
+
+def _may_be_grouped(cells: list[str]) -> bool:
+    """False for most columns, which `float` reads as they are."""
+    if re.search(r"[,\s']", "".join(cells)):
+        return True
+    return all("," in _decimal_marks(cell) for cell in cells if "." in cell)
+
+
+def _decimal_marks(cell: str) -> str:
+    """Those under which `cell` is a number."""
+    return "".join([mark for mark, number in _NUMBERS.items() if number.fullmatch(cell)])
 
 
 def column_name(header: str) -> str:
     """Lower case, with underscores between words: "Time (ms)" becomes "time_ms"."""
-    return re.sub(r"\W+", "_", header.casefold()).strip("_")
+    return re.sub(r"\W+", "_", header.casefold().replace("%", " percent")).strip("_")
 
 
 def read_table(
@@ -87,15 +131,23 @@ def read_table(
     An entry of `required` is a name, or several names of which one must be there. Other columns are kept,
     but one that looks like a misspelling of an absent `optional` column is an error.
     """
-    source, text = str(path), read_text(path, MAX_TABLE_BYTES)
+    return parse_table(str(path), read_text(path, MAX_TABLE_BYTES), required, optional)
+
+
+def parse_table(
+    source: str, text: str, required: Sequence[str | Sequence[str]], optional: Sequence[str] = ()
+) -> Table:
+    """`read_table`, for text that has been read already."""
     wanted = [[need] if isinstance(need, str) else list(need) for need in required]
     delimiter, header_line, names = _find_header(source, text, wanted)
     check_spelling(source, names, [*optional, *(name for need in wanted for name in need)], optional)
     places = _places(source, header_line, names)
-    table = Table(source, {name: [] for name in places}, [])
+    table = Table(source, {name: [] for name in places}, [], delimiter)
     for line, cells in _rows(source, text, delimiter):
         if line <= header_line:
             continue
+        if any(_holds_rows(cell, delimiter, len(names)) for cell in cells if "\n" in cell):
+            raise FileError(f"{source}, line {line}: {_OPEN_QUOTE}")
         if any(cells[len(names) :]):
             raise FileError(
                 f"{source}, line {line}: {len(cells)} cells under a header of {len(names)}. "
@@ -109,41 +161,78 @@ def read_table(
 
 def check_spelling(source: str, names: Sequence[str], known: Sequence[str], optional: Sequence[str]) -> None:
     """Refuse an unknown column that is nearly an absent optional one: ignoring it would change the result."""
-    absent = [name for name in optional if name not in names]
+    absent = {_UNIT.sub("", name): name for name in optional if name not in names}
     for name in names:
-        if name not in known and (near := get_close_matches(name, absent, n=1, cutoff=0.85)):
-            raise FileError(f"{source}: unknown column {name!r}. Did you mean {near[0]!r}?")
+        stem = _UNIT.sub("", name[:100])
+        if name not in known and (near := get_close_matches(stem, absent, n=1, cutoff=0.85)):
+            meant = absent[near[0]]
+            unit = meant.removeprefix(near[0])
+            if unit and unit != name.removeprefix(stem):
+                advice = f"Convert its values to {unit[1:]}, and then name it {meant!r}."
+            else:
+                advice = f"Did you mean {meant!r}?"
+            raise FileError(f"{source}: unknown column {name!r}. {advice}")
+
+
+def no_column(source: str, need: Sequence[str], names: Sequence[str]) -> str:
+    """The message for a column that is missing. It suggests no name, as a near one may have another unit."""
+    shown = [repr(name[:60]) for name in names if name]
+    has = ", ".join(shown[:_MOST_NAMES_SHOWN]) + ", ..." * (len(shown) > _MOST_NAMES_SHOWN)
+    wanted = "such as " * (len(need) > 4) + " or ".join(map(repr, need[:4]))
+    return f"{source} has no column {wanted}. It has {has or 'none'}."
 
 
 def _rows(source: str, text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    ended = False
+
+    def lines() -> Iterator[str]:
+        nonlocal ended
+        yield from io.StringIO(text)
+        ended = True
+
+    reader, line = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True), 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
+            # Only an open quote makes the reader look past the last line before it hands a row over.
+            if ended and ("\n" in cells[-1] or delimiter in cells[-1]):
+                raise FileError(f"{source}, line {line}: {_OPEN_QUOTE}")
             if any(cells):
-                yield reader.line_num, cells
+                yield line, cells
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise FileError(f"{source}, line {reader.line_num}: {error}. Is a quote left open?") from error
+        raise FileError(f"{source}, line {line}: {error}. Is a quote left open?") from error
+
+
+def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
+    """Whether a cell of several lines is rows between two stray quotes, rather than a long comment."""
+    later = (line.split(delimiter) for line in cell.split("\n")[1:])
+    return any(
+        len(parts) >= min(width, 2) and any(part.strip() and _decimal_marks(part.strip()) for part in parts)
+        for parts in later
+    )
 
 
 def _find_header(source: str, text: str, wanted: list[list[str]]) -> tuple[str, int, list[str]]:
     def missing(names: list[str]) -> list[list[str]]:
-        return [need for need in wanted if not any(name in names for name in need)]
+        present = set(names)
+        return [need for need in wanted if present.isdisjoint(need)]
 
-    candidates = [
-        (delimiter, line, [column_name(cell) for cell in cells])
-        for delimiter in _DELIMITERS
-        for line, cells in islice(_rows(source, text, delimiter), _MOST_TITLE_ROWS)
-    ]
-    if not candidates:
+    candidates, failures = [], []
+    for delimiter in _DELIMITERS:
+        try:
+            for line, cells in islice(_rows(source, text, delimiter), _MOST_TITLE_ROWS):
+                candidates.append((delimiter, line, [column_name(cell) for cell in cells]))
+        except FileError as failure:  # It may be a failure under this delimiter only.
+            failures.append(failure)
+    best = min(candidates, key=lambda row: (len(missing(row[2])), -len(row[2]), row[1]), default=None)
+    if best and not missing(best[2]):
+        return best
+    if failures:
+        raise failures[-1]
+    if best is None:
         raise FileError(f"{source} is empty. It needs a header row with {wanted[0][0]!r}.")
-    best = min(candidates, key=lambda row: (len(missing(row[2])), -len(row[2]), row[1]))
-    if lacking := missing(best[2]):
-        raise FileError(
-            f"{source} has no column {' or '.join(map(repr, lacking[0]))}. "
-            f"Of the columns on line {best[1]}: {suggest(lacking[0][0], filter(None, best[2]))}"
-        )
-    return best
+    raise FileError(no_column(f"{source}, line {best[1]},", missing(best[2])[0], best[2]))
 
 
 def _places(source: str, line: int, names: list[str]) -> dict[str, int]:

@@ -50,6 +50,10 @@ _FAMILIES = (
     "reshape view flatten squeeze unsqueeze",
     "transpose permute t",
 )
+#: The families whose kernels do most of a model's arithmetic.
+HEAVY_FAMILIES = ("conv", "matmul")
+#: Only this much of a name's end is searched, so that a long one takes no longer.
+_LONGEST_NAME = 500
 _FAMILY_OF = {op: members.split()[0] for members in _FAMILIES for op in members.split()}
 
 
@@ -57,6 +61,8 @@ def stems(name: str) -> Iterator[str]:
     """`name`, then what is left as each decoration comes off."""
     while name:
         yield name
+        if len(name) > _LONGEST_NAME:
+            return
         shorter = _PREFIX.sub("", name, count=1)
         shorter = _SUFFIX.sub("", name, count=1) if shorter == name else shorter
         if shorter == name:
@@ -73,7 +79,8 @@ def fused_names(name: str) -> tuple[str, ...]:
 
 def op_in(name: str) -> str:
     """The op in a name such as `Conv_3` or `/layer1/conv1/Conv`, as exporters write them."""
-    last = re.sub(r"(_+\d+)+$", "", fused_names(name)[0].rpartition("/")[2])
+    last = fused_names(name)[0].rpartition("/")[2][-_LONGEST_NAME:]
+    last = re.sub(r"^(\d+_+)+", "", last[::-1])[::-1]  # Backwards, as a search for an ending is quadratic.
     return last if last.isascii() and (onnx.defs.has(last) or _plain(last) in _FAMILY_OF) else UNKNOWN_OP
 
 

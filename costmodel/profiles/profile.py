@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 RANGE_COLUMNS = ("tensor", "node", "minimum", "maximum")
+#: Fields that a saved report need not have.
+_MAY_BE_ABSENT = ("precision", "parameters", "weight_bytes", "operators")
 
 
 class MeasurementWarning(UserWarning):
@@ -49,6 +51,12 @@ class Profile(KernelTables, Reported):
     #: The what-ifs that PyTorch ran a graph under.
     dtype: str | None = None
     layout: str | None = None
+    #: The type that its convolutions and products mostly ran in.
+    precision: str | None = None
+    #: Of the graph that `measure` ran, for `compare` to tell it from another; `operators` counts its nodes.
+    parameters: int | None = None
+    weight_bytes: int | None = None
+    operators: dict[str, int] = field(default_factory=dict)
     dims: dict[str, int] = field(default_factory=dict)
     #: The real shape of each tensor, as `estimate(shapes=...)` takes them.
     shapes: dict[str, Shape] = field(default_factory=dict)
@@ -81,7 +89,10 @@ class Profile(KernelTables, Reported):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Profile:
         """The reverse of `to_dict`. Raises KeyError, TypeError or ValueError for other data."""
-        given = {entry.name: tupled(data[entry.name]) for entry in fields(cls)}
+        names = [
+            entry.name for entry in fields(cls) if entry.name in data or entry.name not in _MAY_BE_ABSENT
+        ]
+        given = {name: tupled(data[name]) for name in names}
         given["kernels"] = typed(from_records(given["kernels"], KERNEL_COLUMNS))
         if given["ranges"] is not None:
             given["ranges"] = from_records(given["ranges"], RANGE_COLUMNS).set_index("tensor")

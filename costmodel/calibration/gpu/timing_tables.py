@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from costmodel.calibration.gpu.kernel_graphs import SHAPES, KernelShape
-from costmodel.common.csv_tables import Table, check_spelling, column_name, read_table
+from costmodel.common.csv_tables import Table, check_spelling, column_name, no_column, read_table
 from costmodel.common.errors import FileError, OptionError, suggest
 from costmodel.common.files import PathLike
 
@@ -19,7 +22,17 @@ Tables: TypeAlias = "PathLike | pd.DataFrame | Iterable[PathLike] | Iterable[Map
 #: The timings that include the host's whole call, and the others. docs/gpu.md says what each means.
 CALL_TIMINGS = ("event", "wall")
 _TIMINGS = {name: name for name in ("graph", "kernel", "loop", *CALL_TIMINGS)}
-_SECONDS = {"latency_us": 1e-6, "latency_ms": 1e-3, "latency_s": 1.0}
+_SECONDS = {
+    f"{word}_{unit}": seconds
+    for word in ("latency", "time", "duration")
+    for unit, seconds in {
+        "us": 1e-6,
+        "ms": 1e-3,
+        "s": 1.0,
+        "ns": 1e-9,
+        "\N{GREEK SMALL LETTER MU}s": 1e-6,
+    }.items()
+}
 _DTYPES = {name: name for name in ("float32", "tf32", "float16", "bfloat16", "float8", "int8")}
 _LAYOUTS = {"": "", "nchw": "", "nhwc": "channels_last", "channels_last": "channels_last"}
 _OPS = {name: name for name in SHAPES}
@@ -28,13 +41,47 @@ _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _IMPLIED_OPS = {"c_in": "conv", "q_len": "attention", "k": "matmul"}
 _SIZES = tuple(dict.fromkeys(name for shape in SHAPES.values() for name in shape._fields[1:]))
 _OPTIONAL = ("op", "device", "runtime", "layout", "flag", *_SIZES)
-_REQUIRED = (tuple(_SECONDS), ("dtype",), ("timing",))
+#: What other tools call our columns. A name that is listed twice gives both, as `stride` does.
+_OTHER_NAMES = {
+    "dtype": "precision data_type datatype",
+    "op": "operator operation op_type",
+    "device": "gpu",
+    "layout": "memory_format data_format",
+    "batch": "batch_size batchsize bs bsz b batches batch_count",
+    "causal": "is_causal causal_mask",
+    "heads": "num_heads n_heads nheads n_head num_q_heads q_heads num_attention_heads",
+    "kv_heads": "num_kv_heads n_kv_heads nheads_kv nheads_k num_heads_kv num_key_value_heads",
+    "head_dim": "head_size headdim d_head",
+    "q_len": "seq_len seqlen seq_len_q seqlen_q query_len",
+    "kv_len": "seq_len seqlen seq_len_kv seqlen_kv seqlen_k key_len",
+    "c_in": "in_channels cin",
+    "c_out": "out_channels cout",
+    "h": "height",
+    "w": "width",
+    "kh": "kernel_size kernel_h",
+    "kw": "kernel_size kernel_w",
+    "stride_h": "stride strides",
+    "stride_w": "stride strides",
+    "pad_h": "pad pads padding padding_h",
+    "pad_w": "pad pads padding padding_w",
+    "groups": "group num_groups n_groups",
+    "cols": "columns",
+}
+_FOR_TWO = {name for name, count in Counter(" ".join(_OTHER_NAMES.values()).split()).items() if count > 1}
+#: In the name of a column that would make it another kernel, or of one that we cannot model.
+_CHANGES_KERNEL = re.compile(r"batch|causal|mask|head|kv|stride|pad|group|dilat|window|layout|backward|bwd")
+#: Columns that tell of a measurement without changing what was measured.
+_REMARKS = re.compile(
+    r"source|phase|kernel|algo|trans|split|tile|blocks|name|id|index|date|unnamed_\d+|notes?|comments?"
+    r"|.*(flops|version|bandwidth|gb_?s|std|overhead).*"
+)
+_REQUIRED = (tuple(_SECONDS), ("dtype", *_OTHER_NAMES["dtype"].split()), ("timing",))
 _MAY_BE_ZERO = ("pad_h", "pad_w", "causal")
 _LARGEST_SIZE = 2**40
 _SHORTEST_S, _LONGEST_S = 1e-7, 1e3
 
-_SECONDS |= {name.replace("latency", "time"): factor for name, factor in _SECONDS.items()}
-_DTYPES |= {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8"}
+_DTYPES |= {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8", "half": "float16"}
+_DTYPES |= {f"torch.{name}": _DTYPES[name] for name in ("float32", "float16", "bfloat16", "int8")}
 
 
 class KernelTiming(NamedTuple):
@@ -53,12 +100,12 @@ class KernelTiming(NamedTuple):
 
 def read_timings(tables: Tables) -> list[KernelTiming]:
     """Every row but those flagged `suspect`."""
-    return [timing for table in _tables(tables) for timing in _timings(table)]
+    return [timing for table in _tables(tables) for timing in _timings(_in_our_names(table))]
 
 
 def _tables(tables: Any) -> list[Table]:
     if isinstance(tables, str | os.PathLike):
-        return [read_table(tables, _REQUIRED, _OPTIONAL)]
+        return [read_table(tables, _REQUIRED)]
     if hasattr(tables, "columns"):
         tables = tables.to_dict("records")
     items = list(tables) if isinstance(tables, Iterable) else [tables]
@@ -75,11 +122,38 @@ def _from_rows(rows: list[Mapping[Any, Any]]) -> Table:
 
     keys = dict.fromkeys(key for row in rows for key in row)
     columns = {column_name(str(key)): [text(row.get(key)) for row in rows] for key in keys}
-    table = Table("The timings", columns, list(range(1, len(rows) + 1)))
+    table = Table("The table of timings", columns, list(range(1, len(rows) + 1)))
+    if len(columns) < len(keys):
+        raise OptionError(f"{table.source} has two columns of one name, but for case or spaces. Rename one.")
     for names in _REQUIRED:
         if not table.first_of(names):
-            raise OptionError(f"The timings have no column {names[0]!r}. {suggest(names[0], columns)}")
-    check_spelling(table.source, list(columns), _OPTIONAL, _OPTIONAL)
+            raise OptionError(no_column(table.source, names, list(columns)))
+    return table
+
+
+def _in_our_names(table: Table) -> Table:
+    """Every column is used, refused, or named in a warning."""
+    given = dict(table.columns)
+    used = {*_OPTIONAL, *_SECONDS, "dtype", "timing"}
+    for ours, others in _OTHER_NAMES.items():
+        for theirs in filter(given.__contains__, others.split()):
+            used.add(theirs)
+            cells = table.columns.get(ours, given[theirs])
+            for row, (cell, other) in enumerate(zip(cells, given[theirs], strict=True)):
+                # A name that gives two columns yields to each one's own.
+                if cell and other and cell != other and theirs not in _FOR_TWO:
+                    raise table.error(row, theirs, f"but {ours} is {cell!r}; remove one of the two columns")
+            table.columns[ours] = [cell or other for cell, other in zip(cells, given[theirs], strict=True)]
+    unknown = [name for name in given if name not in used and not _REMARKS.fullmatch(name[:100])]
+    check_spelling(table.source, [*unknown, *(used & table.columns.keys())], list(used), _OPTIONAL)
+    for name in filter(_CHANGES_KERNEL.search, unknown):
+        neutral = ("", "1") if "dilat" in name else ("", "0", "false", "no", "none")
+        for row, cell in enumerate(given[name]):
+            if cell.casefold() not in neutral:
+                remedy = f"name the column as one of {', '.join(_SIZES)}, or remove it or the row"
+                raise table.error(row, name, f"which may make it another kernel; {remedy}")
+    if unused := [name for name in unknown if not _CHANGES_KERNEL.search(name)]:
+        warnings.warn(f"{table.source}: the fit does not use {', '.join(map(repr, unused))}.", stacklevel=2)
     return table
 
 
@@ -145,6 +219,9 @@ def _shape(table: Table, row: int, op: str, sizes: Mapping[str, list[float]]) ->
             given[name] = int(size)
         elif name not in shape._field_defaults:
             raise FileError(f"{table.source}, line {table.lines[row]}: op {op!r} needs {name!r}. Fill it in.")
+    for name, column in sizes.items():
+        if name not in shape._fields and column[row] > 1:
+            raise table.error(row, name, f"but op {op!r} takes only {', '.join(shape._fields[1:])}")
     return shape(op, **given)
 
 

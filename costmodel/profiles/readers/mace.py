@@ -5,13 +5,14 @@ from dataclasses import replace
 from math import prod
 from pathlib import Path
 
+from costmodel.common.errors import FileError
 from costmodel.ir.tensor import Shape
 from costmodel.profiles.kernel_times import TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers.events import MILLISECOND, duration, profile_name
 
 Row = dict[str, str]
-_HEADER = re.compile(r"\|\s*Op Type\s*\|.*Avg\(ms\)", re.IGNORECASE)
+_HEADER = re.compile(r"\|\s*Op Type\s*\|.{0,200}Avg\(ms\)", re.IGNORECASE)
 
 
 def recognises(text: str) -> bool:
@@ -19,12 +20,17 @@ def recognises(text: str) -> bool:
 
 
 def read(file: Path, text: str) -> Profile:
+    if text.count("Stat by Op Type") > 1:
+        raise FileError(f"{file} holds several benchmarks, which cannot be added up. Keep one to a file.")
     rows = _rows(text)
     # The tables by run order and by time list the same ops, and either may be cut short.
     listed = {row["name"]: _kernel(row) for row in reversed(rows) if "name" in row}
     kernels = sorted(listed.values(), key=lambda kernel: kernel.start_s or 0)
     by_type = {row["op type"]: row for row in rows if "op type" in row and "count" in row}
-    rest = [kernel for row in by_type.values() if (kernel := _unlisted(row, kernels))]
+    named: dict[str, list[TimedKernel]] = {}
+    for kernel in kernels:
+        named.setdefault(kernel.op, []).append(kernel)
+    rest = [unlisted for op, row in by_type.items() if (unlisted := _unlisted(row, named.get(op, [])))]
     if not kernels and not rest:
         raise ValueError("its tables have no rows")
     summary = next((row for row in reversed(rows) if "round" in row and "avg(ms)" in row), None)
@@ -85,10 +91,9 @@ def _kernel(row: Row) -> TimedKernel:
     )
 
 
-def _unlisted(row: Row, kernels: list[TimedKernel]) -> TimedKernel | None:
+def _unlisted(row: Row, named: list[TimedKernel]) -> TimedKernel | None:
     """One row for the ops of a type that no table names."""
     op = row["op type"]
-    named = [kernel for kernel in kernels if kernel.op == op]
     count = int(row["count"]) - len(named)
     if count <= 0:
         return None

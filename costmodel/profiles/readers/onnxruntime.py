@@ -8,7 +8,7 @@ from costmodel.ir.tensor import Shape
 from costmodel.profiles.kernel_names import SUBGRAPH_OPS
 from costmodel.profiles.kernel_times import Run, TimedKernel, merge_repeats
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.readers.events import MICROSECOND, Event, nest, profile_of_runs
+from costmodel.profiles.readers.events import MICROSECOND, Event, main_precision, nest, profile_of_runs
 
 _SETUP_EVENTS = ("model_loading_uri", "model_loading_array", "model_loading_proto", "session_initialization")
 _SUFFIX = "_kernel_time"
@@ -34,6 +34,7 @@ def read(file: Path, events: list[Event], warmup: int | None) -> Profile:
         file, runs, warmup, notes + caveats, source="onnxruntime", runtime="onnxruntime"
     )
     profile.profiled_latency_s = profile.latency_s
+    profile.precision = precision_in(events)
     profile.setup_s = sum(setup) * MICROSECOND if setup else None
     profile.threads = None if devices else _threads(next(filter(is_node, events)))
     return profile
@@ -45,6 +46,16 @@ def _threads(node: Event) -> int | None:
     if isinstance(statistics, dict):
         return 1 + len(statistics.get("sub_threads", ()))
     return 1 if statistics == "" else None
+
+
+def precision_in(events: list[Event]) -> str | None:
+    def first_type(node: Event) -> str:
+        return next((name for operand in node.args.get("input_type_shape") or () for name in operand), "")
+
+    nodes = filter(is_node, events)
+    return main_precision(
+        (str(node.args.get("op_name", "")), first_type(node), node.length) for node in nodes
+    )
 
 
 def is_node(event: Event) -> bool:
@@ -73,16 +84,21 @@ def runs_in(events: list[Event]) -> list[Run]:
         return [
             Run(None, _kernels(run, run[0].start, launched), notes) for run in _split_by_repetition(nodes)
         ]
-    starts = [node.start for node in nodes]
+    # Where several threads call one session, each run has the nodes of its own thread.
     several_callers = len({mark.thread for mark in marks}) > 1
-    runs = []
-    next_starts = [inf if several_callers else mark.start for mark in marks[1:]]
-    for mark, next_start in zip(marks, [*next_starts, inf], strict=True):
-        end = min(bisect_right(starts, mark.end), bisect_left(starts, next_start))
-        inside = nodes[bisect_left(starts, mark.start) : end]
-        own = [node for node in inside if node.thread == mark.thread] if several_callers else inside
-        runs.append(Run(mark.length * MICROSECOND, _kernels(own, mark.start, launched), notes))
-    return runs
+    callers: dict[object, tuple[list[Event], list[Event]]] = {}
+    for side, listed in enumerate((marks, nodes)):
+        for event in listed:
+            callers.setdefault(several_callers and event.thread, ([], []))[side].append(event)
+    inside: dict[Event, list[Event]] = {}
+    for own_marks, own_nodes in callers.values():
+        starts = [node.start for node in own_nodes]
+        for mark, after in zip(own_marks, [*(later.start for later in own_marks[1:]), inf], strict=False):
+            end = min(bisect_right(starts, mark.end), bisect_left(starts, after))
+            inside[mark] = own_nodes[bisect_left(starts, mark.start) : end]
+    return [
+        Run(mark.length * MICROSECOND, _kernels(inside[mark], mark.start, launched), notes) for mark in marks
+    ]
 
 
 def _split_by_repetition(nodes: list[Event]) -> list[list[Event]]:

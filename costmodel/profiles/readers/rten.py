@@ -12,10 +12,12 @@ _HEADER = re.compile(rf"\b(\d+) ops (?:finished|evaluated) in {_TIME} ?ms", re.I
 _OPERATOR = re.compile(rf"(\S.*?)\s{_TIME} ?ms\s+\(\s*(?:[\d.]+|NaN)%\)")
 _SHAPE = re.compile(rf"((?:\[[\d, ]*\]|_|, )+)\s+(\d+)\s+{_TIME}\s+{_TIME}\s+\S+\s*(.*)")
 _COUNTERS = {
-    "pool_allocations": r"pool alloc\w*:? (\d+)",
-    "pool_hits": r"pool.* hits:? (\d+)",
-    "max_activation_bytes": r"max\w* activation\D*(\d+)(?![\d.]| ?[kmg]i?b)",
+    "pool_allocations": r"pool alloc\w{0,20}:? (\d+)",
+    "pool_hits": r"pool.{0,80} hits:? (\d+)",
+    "max_activation_bytes": r"max\w{0,20} activation\D{0,80}(\d+)(?![\d.]| ?[kmg]i?b)",
 }
+#: No row is longer, and searching a line takes more than its length.
+_LONGEST_ROW = 2000
 #: Each time is printed to a hundredth of a millisecond.
 _ROUNDING_S = 0.005 * MILLISECOND
 
@@ -47,7 +49,7 @@ def read(file: Path, text: str, warmup: int | None) -> Profile:
 def _kernels(body: str) -> list[TimedKernel]:
     """A row an operator, or a row for each of its input shapes where those are listed."""
     operators: list[tuple[TimedKernel, list[TimedKernel]]] = []
-    for line in map(str.strip, body.splitlines()):
+    for line in (line.strip() for line in body.splitlines() if len(line) <= _LONGEST_ROW):
         if found := _OPERATOR.fullmatch(line):
             op = found[1].strip()
             operators.append((TimedKernel(op, float(found[2]) * MILLISECOND, op), []))

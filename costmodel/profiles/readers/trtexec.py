@@ -6,6 +6,7 @@ trt-engine-explorer saves `X.profile.metadata.json` (end-to-end time, GPU, input
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,13 @@ _INSERTED = {"Reformatting CopyNode": "Reformat", "reshape_before_": "Shuffle", 
 _LAYER_OPS = {"Convolution": "Conv", "Deconvolution": "ConvTranspose", "SoftMax": "Softmax", "Padding": "Pad"}
 #: The summary lists minimum, maximum, mean, median and a percentile.
 _MEDIAN = 3
-_LOG_HEADER = re.compile(r"=== Profile \(\d+ iterations ?\) ===")
+_LOG_HEADER = re.compile(r"=== Profile \((\d+) iterations ?\) ===")
+#: On one line from version 8 on; before, a figure a line.
+_LOG_MEDIAN = re.compile(
+    r"GPU Compute(?: Time: .{0,200}?|\s(?:.{0,100}\n){1,6}?.{0,40}?)median(?: =|:) ([\d.e+-]+) ms"
+)
+#: Warnings and verbose lines, which can fall between a table's rows.
+_LOG_ASIDE = re.compile(r"(\[[^\]]*\] )?\[[WEV]\]")
 _LOG_PREFIX = re.compile(r"^\[[^\]]*\] \[I\]")
 _NUMBER = re.compile(r"\d+(\.\d+)?(e[-+]?\d+)?")
 
@@ -55,27 +62,42 @@ def read(file: Path, document: Any, warmup: int | None) -> Profile | None:
 
 
 def recognises_log(text: str) -> bool:
-    return bool(_LOG_HEADER.search(text))
+    return bool(_LOG_HEADER.search(text) or _LOG_MEDIAN.search(text))
 
 
 def read_log(file: Path, text: str) -> Profile:
-    lines = (_LOG_PREFIX.sub("", line).strip() for line in _LOG_HEADER.split(text)[-1].splitlines())
+    medians_ms, (_, *tables) = _LOG_MEDIAN.findall(text), _LOG_HEADER.split(text)
+    if len(medians_ms) > 1 or len(tables) > 2:
+        raise FileError(f"{file} holds the logs of several runs of trtexec. Keep one to a file.")
+    return Profile(
+        name=profile_name(file),
+        kernels=kernel_table(_logged_layers(int(tables[0]), tables[1]) if tables else []),
+        latency_s=duration(medians_ms[0], "GPU Compute Time") * MILLISECOND if medians_ms else None,
+        notes=() if tables else ("The log has no table of layers; trtexec --dumpProfile prints one.",),
+        **_FACTS,
+    )
+
+
+def _logged_layers(iterations: int, table: str) -> Iterator[TimedKernel]:
+    lines = (_LOG_PREFIX.sub("", line).strip() for line in table.splitlines() if not _LOG_ASIDE.match(line))
     header, *rows = filter(None, lines)
     name_first, numbers = header.startswith("Layer"), 4 if "Median" in header else 3
-    kernels: list[TimedKernel] = []
     for row in rows:
         cells = row.rsplit(None, numbers) if name_first else row.split(None, numbers)
         name = cells.pop(0 if name_first else -1)
         if name == "Total":
-            found = re.search(r"GPU Compute Time: .*median = ([\d.]+) ms", text)
-            latency_s = float(found[1]) * MILLISECOND if found else None
-            return Profile(
-                name=profile_name(file), kernels=kernel_table(kernels), latency_s=latency_s, **_FACTS
-            )
+            return
         if len(cells) != numbers or not all(map(_NUMBER.fullmatch, cells)):
             raise ValueError(f"the row {row[:60]!r} does not fit the table's header")
-        kernels.append(_kernel(name, float(cells[1])))
+        total, average = cells[:2]
+        # Whichever has lost less to rounding: version 7 prints an average of 4 us as 0.00 ms.
+        from_total = _last_digit(total) < _last_digit(average) * iterations
+        yield _kernel(name, float(total) / iterations if from_total else average)
     raise ValueError("the layer table has no Total row")
+
+
+def _last_digit(number: str) -> float:
+    return 10.0 ** -len(number.partition(".")[2])
 
 
 def _beside(file: Path, ending: str, other_ending: str) -> Any:
@@ -95,8 +117,9 @@ def _layer_profile(file: Path, entries: list[dict[str, Any]]) -> Profile:
     kernels = []
     for entry in entries:
         if set(entry) != {"count"}:
-            # timeMs is the sum over all runs.
-            time_ms = entry["averageMs"] if "averageMs" in entry else entry["timeMs"] / max(count or 1, 1)
+            if "averageMs" not in entry and not count:
+                raise ValueError("timeMs is the sum over all runs, and their count is missing")
+            time_ms = entry["averageMs"] if "averageMs" in entry else entry["timeMs"] / count
             kernel = _kernel(str(entry["name"]), time_ms)
             kernels.append(_with_layer(kernel, layers[kernel.name]) if kernel.name in layers else kernel)
     notes = ("trtexec times each layer apart, so their sum can exceed the end-to-end time.",)
@@ -114,7 +137,7 @@ def _kernel(name: str, time_ms: Any) -> TimedKernel:
 def _with_layer(kernel: TimedKernel, layer: dict[str, Any]) -> TimedKernel:
     kind = str(layer.get("ParameterType", layer.get("LayerType", UNKNOWN_OP)))
     # Newer versions list the ONNX nodes, which the names of compiled layers do not show.
-    listed = tuple(re.findall(r"\[ONNX Layer: (.*?)\]", layer.get("Metadata", "")))
+    listed = tuple(re.findall(r"\[ONNX Layer: (.{0,1000}?)\]", layer.get("Metadata", "")))
     return replace(
         kernel,
         # Exporters name the transposes round a convolution after it.
@@ -140,7 +163,7 @@ def _with_summary(profile: Profile, summary: dict[str, Any]) -> Profile:
     profile.device_name = summary.get("device_information", {}).get("Selected Device")
     shapes = summary.get("inference_options", {}).get("Input inference shape", "")
     profile.shapes = {
-        name: _sizes(sizes.split("x")) for name, sizes in re.findall(r"([^,=]+)=([\dx]+)", shapes)
+        name: _sizes(sizes.split("x")) for name, sizes in re.findall(r"(?:^|,)([^,=]+)=([\dx]+)", shapes)
     }
     profile.notes += ("The end-to-end time is the median GPU compute time in the metadata file.",)
     return profile
