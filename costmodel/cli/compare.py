@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 import json
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from costmodel.cli import common, measure
-from costmodel.common.errors import OptionError
+from costmodel.common.errors import CostModelError, OptionError
 
 if TYPE_CHECKING:
     from costmodel.estimator.result import Estimate
     from costmodel.profiles.profile import Profile
 
 _MEASURABLE = ("onnxruntime", "pytorch")
+_MODEL_SUFFIXES = (".onnx", ".graphml")
+_RESULT_SUFFIXES = (".json", ".csv", ".tsv", ".gz", ".txt", ".log")
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="An ONNX file, a zoo name, or a saved .json report.")],
+    model: Annotated[
+        str, typer.Argument(help="An ONNX file, a zoo name, a saved .json report or a profile.")
+    ],
     against: Annotated[
-        Path | None,
-        typer.Argument(help="Another tool's profile, or a saved .json report. Default: measure MODEL now."),
+        str | None,
+        typer.Argument(
+            help="The baseline: a profile, a saved report or a model. Default: measure MODEL now."
+        ),
     ] = None,
     device: Annotated[
         str | None, typer.Option("--device", "-d", help="A catalog name or a spec file. Default: host.")
     ] = None,
-    profile: Annotated[Path | None, typer.Option(help="The same as AGAINST.")] = None,
+    profile: Annotated[str | None, typer.Option(help="The same as AGAINST.")] = None,
     batch: common.Batch = None,
     dims: common.Dims = None,
     shapes: common.Shapes = None,
@@ -38,7 +48,9 @@ def command(
     threads: common.Threads = None,
     layout: common.Layout = None,
     inputs: measure.Inputs = None,
-    runs: measure.Runs = None,
+    runs: Annotated[
+        int | None, typer.Option(help="Runs to time, or those in a file that does not mark them.")
+    ] = None,
     provider: measure.Provider = None,
     warmup: measure.Warmup = None,
     span: measure.Span = None,
@@ -59,20 +71,15 @@ def command(
         "threads": threads,
         "layout": layout,
     }
-    running = {"inputs": inputs, "runs": runs, "provider": provider}
-    reading: dict[str, Any] = {"span": span, "unit": unit}
+    running = {"inputs": inputs, "provider": provider}
+    reading, counts = {"span": span, "unit": unit}, {"runs": runs, "warmup": warmup}
     with measure.warnings_on_stderr():
-        if (file := against or profile) is None:
+        if (baseline := against or profile) is None:
             _refuse(reading, "a profile that is read from a file")
-            pair = _measured_now(model, device or "host", binding, options, running | {"warmup": warmup})
+            pair = _measured_now(model, device or "host", binding, options, running | counts)
         else:
             _refuse(running, "measuring now, without a profile")
-            reference = _read(file, warmup=warmup, **reading)
-            if Path(model).suffix.lower() == ".json":
-                _refuse({"device": device} | binding | options, "a model, not to a saved report")
-                pair = _read(Path(model)), reference
-            else:
-                pair = _estimated_like(reference, model, device or "host", binding | options), reference
+            pair = _given_pair(model, baseline, device, binding | options, reading | counts)
         comparison = compare(*pair)
     with common.then_written(comparison, reports):
         print(json.dumps(comparison.to_dict()) if as_json else comparison)
@@ -83,6 +90,28 @@ def _refuse(options: dict[str, Any], applies_to: str) -> None:
         if value not in (None, {}):
             flag = name.removesuffix("s") if isinstance(value, dict) else name.replace("_", "-")
             raise OptionError(f"--{flag} applies only to {applies_to}. Leave it out.")
+
+
+def _given_pair(
+    first: str, second: str, device: str | None, options: dict[str, Any], reading: dict[str, Any]
+) -> tuple[Estimate | Profile, Estimate | Profile]:
+    """Each is a model, which is estimated, or a result, which is read."""
+    from costmodel.estimator.engine import Estimator
+
+    first_is_model = Path(first).suffix.lower() not in _RESULT_SUFFIXES
+    suffix = Path(second).suffix.lower()
+    second_is_model = suffix in _MODEL_SUFFIXES or not (suffix in _RESULT_SUFFIXES or Path(second).exists())
+    if first_is_model and second_is_model:
+        _refuse(reading, "timings, not to two estimates")
+        estimator = Estimator(device or "host", **options)
+        return estimator.estimate(first), estimator.estimate(second)
+    if first_is_model or second_is_model:
+        model, file = (first, second) if first_is_model else (second, first)
+        result = _read(Path(file), **reading)
+        estimate = _estimated_like(result, model, device or "host", options)
+        return (estimate, result) if first_is_model else (result, estimate)
+    _refuse({"device": device} | options, "a model, not to a saved report or a profile")
+    return _read(Path(first), **reading), _read(Path(second), **reading)
 
 
 def _read(file: Path, **options: Any) -> Estimate | Profile:
@@ -113,6 +142,7 @@ def _estimated_like(
     from costmodel.runtimes.registry import RUNTIME_NAMES
 
     spec, checked = device_named(device), checked_graph_of(model)
+    sized = options["batch"] or options["dims"] or options["shapes"]
     if isinstance(reference, Profile):
         known = {
             "runtime": reference.runtime if reference.runtime in RUNTIME_NAMES else None,
@@ -122,9 +152,23 @@ def _estimated_like(
         }
         options = options | {name: value for name, value in known.items() if options[name] is None}
         input_shapes = {name: shape for name, shape in reference.shapes.items() if name in checked.inputs}
-        if input_shapes and not (options["batch"] or options["dims"] or options["shapes"]):
-            options["shapes"] = reference.shapes if reference.source == "measure" else input_shapes
-    return Estimator(spec).estimate(checked, **options)
+        if input_shapes and not sized:
+            options["shapes"] = input_shapes
+    estimator = Estimator(spec, **options)
+    estimate = estimator.estimate(checked)
+    if isinstance(reference, Profile) and reference.source == "measure" and not sized:
+        return _with_real_shapes(estimate, reference, partial(estimator.estimate, checked))
+    return estimate
+
+
+def _with_real_shapes(estimate: Estimate, profile: Profile, again: Callable[..., Estimate]) -> Estimate:
+    """Sizes that depend on data, as the run found them. Where those do not fit, `compare` says so."""
+    from costmodel.profiles.differences import model_facts
+
+    if estimate.inaccurate_nodes and profile.operators in ({}, model_facts(estimate).operators):
+        with suppress(CostModelError):
+            return again(shapes=profile.shapes)
+    return estimate
 
 
 def _measured_now(
@@ -133,9 +177,19 @@ def _measured_now(
     """The estimate comes first, so that a wrong flag costs no run, and again with the real shapes."""
     from costmodel.estimator.engine import Estimator
     from costmodel.measuring.api import measure as run
+    from costmodel.measuring.this_machine import usable_processors
 
     estimator = Estimator(device, **binding, **options)
     first = estimator.estimate(model)
+    if options["threads"] is None and (first.threads or 0) > (processors := usable_processors()):
+        warnings.warn(
+            f"{first.device_name} has {first.threads} threads and this machine {processors}, so both the "
+            f"estimate and the run use {processors}. The error tells of the estimate only on that device.",
+            stacklevel=1,
+        )
+        options = options | {"threads": processors}
+        estimator = Estimator(device, **binding, **options)
+        first = estimator.estimate(model)
     in_pytorch = first.runtime == "pytorch"
     on_gpu = all(spec["kind"] == "gpu" for spec in first.specs.values())
     if on_gpu and first.runtime not in _MEASURABLE:
@@ -143,7 +197,7 @@ def _measured_now(
             f"{first.runtime} cannot be measured here. Give its profile as the second argument."
         )
     if in_pytorch:
-        running |= {"device": "cuda" if on_gpu else "cpu", "dtype": first.dtype, "layout": first.layout}
+        running |= {"device": "cuda" if on_gpu else "cpu", "dtype": options["dtype"], "layout": first.layout}
     elif on_gpu:
         running["provider"] = running["provider"] or "cuda"
     running |= {
@@ -151,4 +205,4 @@ def _measured_now(
         "runtime": "pytorch" if in_pytorch else None,
     }
     profile = run(model, **binding, **running, threads=first.threads)
-    return estimator.estimate(model, shapes=profile.shapes), profile
+    return _with_real_shapes(first, profile, partial(estimator.estimate, model)), profile

@@ -1,18 +1,22 @@
-"""`costmodel measure`."""
+"""`costmodel measure` and `costmodel profile`."""
 
 from __future__ import annotations
 
+import io
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import typer
 
 from costmodel.cli import common
-from costmodel.common.errors import FileError
+from costmodel.common.errors import CostModelError, FileError, LimitError
+from costmodel.common.files import read_bytes
+from costmodel.common.limits import MAX_MODEL_BYTES
 
 if TYPE_CHECKING:
     from costmodel.profiles.profile import Profile
@@ -87,6 +91,9 @@ def read_command(
     warmup: Warmup = None,
     span: Span = None,
     unit: Unit = None,
+    runs: Annotated[
+        int | None, typer.Option(help="How many runs a file holds that does not mark them.")
+    ] = None,
     tables: common.Tables = None,
     ops: common.Ops = None,
     sort: common.Sort = None,
@@ -98,23 +105,21 @@ def read_command(
     """Show the timings that another tool wrote."""
     from costmodel.profiles.readers import read_profile
 
-    _show(
-        read_profile(file, warmup=warmup, span=span, unit=unit),
-        reports,
-        as_json,
-        tables,
-        ops,
-        sort,
-        depth,
-        top,
-    )
+    profile = read_profile(file, warmup=warmup, span=span, unit=unit, runs=runs)
+    _show(profile, reports, as_json, tables, ops, sort, depth, top)
 
 
 def _show(profile: Profile, reports: list[str] | None, as_json: bool, *table_options: Any) -> None:
     from costmodel.reports.text.profile import ranges_text
 
     with common.then_written(profile, reports):
-        print(common.with_tables(profile, as_json, *table_options))
+        try:
+            text = common.with_tables(profile, as_json, *table_options)
+        except CostModelError:
+            # A wrong table flag must not cost the timings.
+            print(common.with_tables(profile, as_json, None, None, None, None, None))
+            raise
+        print(text)
         if profile.ranges is not None and not as_json:
             print(f"\n{ranges_text(profile.ranges)}")
 
@@ -124,10 +129,13 @@ def read_inputs(path: Path | None) -> dict[str, Any] | None:
 
     if path is None:
         return None
+    data = read_bytes(path, MAX_MODEL_BYTES)
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+        if sum(member.file_size for member in ZipFile(io.BytesIO(data)).infolist()) > MAX_MODEL_BYTES:
+            raise LimitError(f"{path} unpacks to more than the limit of {MAX_MODEL_BYTES >> 30} GiB.")
+        with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays:
             return dict(arrays)
-    except (OSError, ValueError, EOFError, BadZipFile) as error:
+    except (OSError, ValueError, EOFError, MemoryError, BadZipFile, zlib.error) as error:
         raise FileError(
             f"Cannot read {path} ({error}). Save the inputs with numpy.savez(path, name=array)."
         ) from error
@@ -139,6 +147,8 @@ def warnings_on_stderr() -> Iterator[None]:
 
     with warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always", UserWarning)
-        yield
-    for doubt in doubts:
-        typer.echo(f"Warning: {printable(str(doubt.message))}", err=True)
+        try:
+            yield
+        finally:
+            for message in dict.fromkeys(str(doubt.message) for doubt in doubts):
+                typer.echo(f"Warning: {printable(message)}", err=True)

@@ -1,12 +1,15 @@
 """`measure`: run a graph for real."""
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from costmodel.common.errors import OptionError, UnknownOptionError, check_choice, suggest
+from costmodel.common.limits import MAX_MEASURED_THREADS
 from costmodel.estimator.options import Options, whole
 from costmodel.measuring.onnxruntime.timing import measure_onnxruntime
-from costmodel.profiles.profile import Profile
+from costmodel.measuring.this_machine import usable_processors
+from costmodel.profiles.profile import MeasurementWarning, Profile
 
 
 def measure(
@@ -42,6 +45,8 @@ def measure(
     shared: dict[str, Any] = {
         name: whole(name, *count) for name, count in counts.items() if count[0] is not None
     }
+    if shared.get("threads", 1) > MAX_MEASURED_THREADS:
+        raise OptionError(f"threads={threads} is past the limit of {MAX_MEASURED_THREADS} for measuring.")
     shared |= _given(dims=dims, batch=batch, shapes=shapes, values=values, outputs=outputs)
     for_onnxruntime = _given(inputs=inputs, ranges=ranges or None, provider=provider)
     for_pytorch = _given(dtype=dtype, layout=layout, example_args=example_args, example_kwargs=example_kwargs)
@@ -53,13 +58,23 @@ def measure(
         from costmodel.measuring.pytorch.timing import measure_torch
 
         _refuse(for_onnxruntime, "onnxruntime")
-        return measure_torch(graph, device=place, **shared, **for_pytorch)
-    if place != "cpu":
+        profile, doubts = measure_torch(graph, device=place, **shared, **for_pytorch)
+    elif place == "cpu":
+        _refuse(for_pytorch, "pytorch")
+        profile, doubts = measure_onnxruntime(graph, **shared, **for_onnxruntime)
+    else:
         raise OptionError(
             f"measure runs on this machine, and onnxruntime takes provider= rather than device={device!r}."
         )
-    _refuse(for_pytorch, "pytorch")
-    return measure_onnxruntime(graph, **shared, **for_onnxruntime)
+    if (profile.threads or 0) > (processors := usable_processors()):
+        doubts.append(
+            f"{profile.threads} threads shared this machine's {processors} processor(s), so the times are "
+            f"not those of {profile.threads} cores. Measure with threads={processors} or fewer."
+        )
+    profile.notes = (*doubts, *profile.notes)
+    for doubt in doubts:
+        warnings.warn(doubt, MeasurementWarning, stacklevel=2)
+    return profile
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -12,12 +12,10 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
-from costmodel.common.errors import GraphError, LimitError, check_choice
+from costmodel.common.errors import GraphError, check_choice
 from costmodel.common.extras import require
 from costmodel.ir.tensor import Array
-from costmodel.profiles.kernel_times import Run
 from costmodel.profiles.readers.events import Event, spans
-from costmodel.profiles.readers.onnxruntime import runs_in
 
 #: Its status codes, our temporary path, and the place and signature of the C++ function that failed.
 _NOISE = re.compile(
@@ -97,7 +95,7 @@ class Session:
 
 
 class Recording:
-    """A session with the profiler on. Call `session.time_s()` for each run, then read it once."""
+    """A session with the profiler on. Call `session.time_s()` for each run, then `events()` once."""
 
     def __init__(self, runnable: Runnable, threads: int = 1, provider: str = "cpu", **settings: Any) -> None:
         self._folder = TemporaryDirectory(prefix="costmodel-")
@@ -117,14 +115,15 @@ class Recording:
                 "versions do so for a quote or a backslash in a node's name: upgrade it, or rename the node."
             ) from error
 
-    def finish(self, warmup: int = 0) -> list[Run]:
-        runs = runs_in(self.events())[warmup:]
-        if not runs:
-            raise LimitError(
-                f"{self.session.model.name} runs more kernels than onnxruntime's profiler can record "
-                "(a million in all). Lower the trip counts of its loops."
-            )
-        return runs
+
+@contextmanager
+def optional_part(what: str, doubts: list[str]) -> Iterator[None]:
+    """For what follows the timed runs: whatever goes wrong there, their times are kept."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        doubts.append(f"The run was timed, but {what} could not be recorded: {cause}")
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""Whether this machine has room for a graph, and how much memory this process holds."""
+"""Whether this machine has the room and the processors for a run, and how much memory this process holds."""
 
 import ctypes
 import gc
+import os
 import shutil
 import tempfile
 from contextlib import suppress
@@ -17,7 +18,17 @@ _MEMORY_OVER_IDEAL = 3
 #: The model, and the optimised one that onnxruntime saves.
 _COPIES_ON_DISK = 2
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _INSTEAD = "Use smaller sizes, or estimate it instead."
+
+
+def usable_processors() -> int:
+    """Logical processors, as far as this process may run on them and its container's quota pays for them."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, _CGROUP_QUOTA.read_text().split())
+        count = min(count, max(quota // period, 1))
+    return count
 
 
 def executed_nodes(ideal: Estimate) -> int:

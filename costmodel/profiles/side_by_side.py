@@ -23,8 +23,6 @@ from costmodel.profiles.profile import MeasurementWarning, Profile
 if TYPE_CHECKING:
     import pandas as pd
 
-#: Below this matched share, the two are unlikely to be of one model.
-_FEW_MATCHES = 0.5
 #: The sum of kernels over the end-to-end time, from which on it is worth a note.
 _INFLATED = 1.1
 
@@ -39,21 +37,27 @@ def compare(subject: Estimate | Profile, reference: Estimate | Profile) -> Compa
     if isinstance(subject, Profile) and isinstance(reference, Estimate):
         subject, reference = reference, subject
     sides = side_of(subject), side_of(reference)
-    kind, doubts = kind_of_sides(*sides), []
+    kind = kind_of_sides(*sides)
+    groups: list[Group] = []
     if isinstance(reference, Estimate):
         assert isinstance(subject, Estimate)
         table = _node_table(subject, reference)
-    elif isinstance(subject, Estimate):
-        ops = {node.name: node.op for node in subject.rows("nodes")}
-        groups = match_kernels(predicted_entries(subject), measured_entries(reference, subject), ops)
-        table, doubts = _kernel_table(groups, kind), list(differences(subject, reference, groups))
     else:
-        table = _kernel_table(match_kernels(measured_entries(subject), measured_entries(reference), {}), kind)
+        groups = _matched(subject, reference)
+        table = _kernel_table(groups, kind)
+    doubts = differences(subject, reference, groups)
     for doubt in doubts:
         warnings.warn(doubt, MeasurementWarning, stacklevel=2)
     comparison = Comparison(subject=sides[0], reference=sides[1], table=table)
     comparison.notes = tuple(dict.fromkeys((*doubts, *_notes(comparison, subject, reference))))
     return comparison
+
+
+def _matched(subject: Estimate | Profile, reference: Profile) -> list[Group]:
+    if isinstance(subject, Profile):
+        return match_kernels(measured_entries(subject), measured_entries(reference), {})
+    ops = {node.name: node.op for node in subject.rows("nodes")}
+    return match_kernels(predicted_entries(subject), measured_entries(reference, subject), ops)
 
 
 def side_of(result: Estimate | Profile) -> Side:
@@ -135,8 +139,6 @@ def _notes(comparison: Comparison, *results: Estimate | Profile) -> Iterator[str
         yield "A profile has no end-to-end time, so the sums of kernel times are compared."
     if any(isinstance(result, Profile) and result.kernels.empty for result in results):
         yield "A profile lists no kernels, so only the end-to-end times are compared."
-    elif comparison.matched_share < _FEW_MATCHES:
-        yield "Less than half of the time was matched. Are both of the same model, with the same node names?"
     reference = comparison.reference
     inflation = reference.kernel_sum_s / reference.latency_s if reference.latency_s else 1.0
     if comparison.kind == "prediction" and inflation > _INFLATED:

@@ -54,3 +54,25 @@ def test_blank_cells_take_the_default(tmp_path):
 def test_errors_name_the_cause(tmp_path, text, message):
     with pytest.raises(FileError, match=message):
         table_of(tmp_path, text, optional=["priority"]).numbers("time_s")
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["1.234,5", "2"], [1234.5, 2]),
+        (["1,234.5", "1,000"], [1234.5, 1000]),
+        (["1 234", "1'000.5"], [1234, 1000.5]),
+        (["1.234.567", "1.250"], [1234567, 1250]),
+        (["1.250", "0.5"], [1.25, 0.5]),
+    ],
+)
+def test_grouped_thousands_where_the_column_leaves_no_doubt(tmp_path, cells, numbers):
+    text = "name;time_s\n" + "".join(f"a;{cell}\n" for cell in cells)
+    assert table_of(tmp_path, text).numbers("time_s") == numbers
+
+
+@pytest.mark.parametrize("header", ["name,time_s,timeout_ms", "name,time_s,timout_s", "name,time_min"])
+def test_a_suggestion_never_changes_a_unit(tmp_path, header):
+    with pytest.raises(FileError) as refusal:
+        table_of(tmp_path, f"{header}\na,1\n", optional=["timeout_us"])
+    assert "Did you mean" not in str(refusal.value)

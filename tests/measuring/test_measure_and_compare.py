@@ -1,3 +1,5 @@
+import pickle
+
 import networkx as nx
 import numpy as np
 import onnx
@@ -5,6 +7,7 @@ import pytest
 
 import costmodel
 from costmodel.calibration.cpu.datasheet import host_device
+from costmodel.measuring.session import Runnable
 from tests.builders import info, model, node, stored
 from tests.runtimes.onnxruntime.cases import CASES
 
@@ -91,3 +94,71 @@ def test_two_estimates_give_a_speed_up_and_a_row_a_node():
     assert comparison.speedup == full.latency_s / half.latency_s
     assert comparison.memory_change_bytes == half.peak_memory_bytes - full.peak_memory_bytes
     assert list(comparison.table.index) == list(full.nodes.index)
+
+
+def product(dtype="float32", width=64, rows=4, activation="Relu"):
+    nodes = [node("MatMul", "x,w", "p"), node(activation, "p", "y")]
+    graph = model(nodes, [info("x", [rows, 64])], weights=[stored("w", np.ones((64, width), dtype))])
+    for end in (*graph.graph.input, *graph.graph.output):
+        end.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return graph
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"dtype": "float16"}, "precision"),
+        ({"width": 32}, "parameters"),
+        ({"rows": 8}, "shapes"),
+        ({"activation": "Tanh"}, "operators"),
+    ],
+)
+@pytest.mark.parametrize("kinds", ["ee", "em", "mm"])
+def test_another_model_is_warned_of(kinds, other, cause):
+    def result(kind, graph):
+        return costmodel.estimate(graph, HOST, threads=1) if kind == "e" else costmodel.measure(graph, runs=1)
+
+    pair = result(kinds[0], product()), result(kinds[1], product(**other))
+    with pytest.warns(UserWarning) as warned:
+        costmodel.compare(*pair)
+    assert any(f"The {cause} differ" in str(each.message) for each in warned)
+
+
+@pytest.mark.filterwarnings("error:The .* differ")
+@pytest.mark.parametrize("name", ["conv_residual", "spelt_out_block", "dynamically_quantized"])
+def test_the_same_model_is_not(name):
+    graph = CASES[name]()
+    est = costmodel.estimate(graph, HOST, threads=1)
+    for other in (costmodel.measure(graph, runs=1), costmodel.estimate(graph, "l4", runtime="tensorrt")):
+        assert not [note for note in costmodel.compare(est, other).notes if " differ" in note]
+
+
+def test_more_threads_than_processors_are_warned_of(monkeypatch):
+    monkeypatch.setattr("costmodel.measuring.api.usable_processors", lambda: 1)
+    with pytest.warns(UserWarning, match="2 threads shared"):
+        assert "2 threads shared" in costmodel.measure(product(), threads=2, runs=1).notes[0]
+
+
+@pytest.mark.parametrize("part", ["real_shapes", "trace_origins", "value_ranges"])
+def test_a_later_failure_keeps_the_timings(part, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(f"costmodel.measuring.onnxruntime.timing.{part}", full_disk)
+    with pytest.warns(UserWarning, match="was timed, but.*No space"):
+        run = costmodel.measure(product(), runs=3, ranges=True)
+    assert len(run.run_times_s) == 3 and "Latency" in str(run)
+
+
+def test_a_provider_that_compiles_is_not_asked_to_save_its_graph(monkeypatch):
+    monkeypatch.setattr("costmodel.measuring.onnxruntime.timing._RUN_NODE_BY_NODE", ())
+    opened, open_session = [], Runnable.open
+    monkeypatch.setattr(Runnable, "open", lambda *args, **kw: opened.append(kw) or open_session(*args, **kw))
+    assert not costmodel.measure(product(), runs=1).kernels.empty
+    assert not any("optimized_model_filepath" in settings for settings in opened)
+
+
+def test_results_can_be_pickled():
+    run = costmodel.measure(product(), runs=1, ranges=True)
+    for result in (run, costmodel.compare(costmodel.estimate(product(), HOST, threads=1), run)):
+        assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()

@@ -1,7 +1,10 @@
+import warnings
+
 import pytest
 
 import costmodel
 from costmodel.common.errors import CostModelError
+from costmodel.measuring.pytorch.bench import Bench
 from costmodel.profiles.profile import MeasurementWarning
 from tests.builders import Graph
 
@@ -107,3 +110,59 @@ def test_an_unbound_dimension_is_a_warning():
 def test_mistakes_are_named(graph, options, message):
     with pytest.raises(CostModelError, match=message):
         costmodel.measure(graph, runtime="pytorch", **options)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32", "tf32"])
+def test_a_model_may_use_the_older_tf32_flags(dtype):
+    seen = set()
+
+    class Flagged(nn.Module):
+        def forward(self, x):
+            seen.add((torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()))
+            with torch.backends.cudnn.flags(enabled=False):
+                return x + 1
+
+    def flags():
+        backends = torch.backends
+        newer = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+        return (
+            backends.cudnn.allow_tf32,
+            torch.get_float32_matmul_precision(),
+            [each.fp32_precision for each in newer],
+        )
+
+    before = flags()
+    with Bench("cpu", dtype).settings():
+        Flagged()(torch.ones(1))
+    assert seen == {{None: before[:2], "float32": (False, "highest"), "tf32": (True, "high")}[dtype]}
+    assert flags() == before
+    assert costmodel.measure(Flagged(), example_args=torch.ones(2), dtype=dtype, **QUICK).latency_s > 0
+
+
+def test_a_failing_profiler_keeps_the_timings(monkeypatch):
+    monkeypatch.setattr(Bench, "trace", lambda *_: 1 / 0)
+    with pytest.warns(MeasurementWarning, match="was timed, but its kernels"):
+        assert len(costmodel.measure(mlp(), runtime="pytorch", batch=4, **QUICK).run_times_s) == 2
+
+
+@pytest.mark.parametrize(
+    ("batch", "dtype", "layers", "cause"),
+    [
+        (2, "float32", 1, None),
+        (4, "float32", 1, "shapes"),
+        (2, "bfloat16", 1, "precision"),
+        (2, "float32", 3, "operators"),
+    ],
+)
+def test_a_trace_of_another_model_is_warned_of(batch, dtype, layers, cause, tmp_path):
+    module = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(layers - 1)), *network()).eval()
+    module, x = module.to(getattr(torch, dtype)), torch.ones(batch, 3, 8, 8, dtype=getattr(torch, dtype))
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profiler:
+        module(x)
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    graph = costmodel.from_torch(network().eval(), torch.ones(2, 3, 8, 8))
+    est = costmodel.estimate(graph, "ryzen-5950x", runtime="pytorch")
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        costmodel.compare(est, costmodel.read_profile(tmp_path / "trace.json"))
+    assert [str(each.message).split()[1] for each in warned] == ([cause] if cause else [])

@@ -1,6 +1,5 @@
 """`measure` through onnxruntime."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,19 +10,20 @@ from typing import Any
 import onnx
 from onnx import GraphProto, NodeProto
 
-from costmodel.common.errors import CostModelError, OptionError
+from costmodel.common.errors import CostModelError, LimitError
 from costmodel.common.extras import require
-from costmodel.common.limits import MAX_MEASURED_THREADS
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike
 from costmodel.ir.tensor import Shape
 from costmodel.measuring.onnxruntime.kernel_origins import trace_origins
 from costmodel.measuring.onnxruntime.tensor_facts import real_shapes, value_ranges
 from costmodel.measuring.runnable_model import Prepared, prepare
-from costmodel.measuring.session import Recording, Session, provider_name
+from costmodel.measuring.session import Recording, Session, optional_part, provider_name
 from costmodel.measuring.this_machine import executed_nodes, release_free_memory, resident_bytes
+from costmodel.profiles.differences import model_facts
 from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table, typical_run
-from costmodel.profiles.profile import MeasurementWarning, Profile
+from costmodel.profiles.profile import Profile
+from costmodel.profiles.readers.onnxruntime import precision_in, runs_in
 
 #: Without `runs`: at least the fewest, then until the time is up or the most is reached.
 _FEWEST_RUNS, _MOST_RUNS, _RUNS_S = 5, 300, 1.0
@@ -34,6 +34,9 @@ _USUAL_EVENTS = 30_000
 _NOISY = 1.25
 #: Shorter runs vary that much on a quiet machine too.
 _STEADY_S = 1e-3
+#: The providers that compile nothing, as TensorRT, OpenVINO and QNN do.
+_RUN_NODE_BY_NODE = ("cpu", "cuda", "rocm")
+_COMPILED = "The provider may compile several nodes into one kernel, which then names none of them."
 _WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations")
 _SHAPES_DIFFER = "The model draws random numbers that change its sizes, so each run has other shapes."
 
@@ -47,38 +50,46 @@ def measure_onnxruntime(
     runs: int | None = None,
     ranges: bool = False,
     **preparation: Any,
-) -> Profile:
-    """One session after another, so that only one is ever in memory."""
-    short_provider = provider_name(provider).removesuffix("ExecutionProvider").lower()
-    if threads > MAX_MEASURED_THREADS:
-        raise OptionError(f"threads={threads} is past the limit of {MAX_MEASURED_THREADS} for measuring.")
+) -> tuple[Profile, list[str]]:
+    """The profile, and what to warn of. One session after another, so that only one is ever in memory."""
+    provider = provider_name(provider).removesuffix("ExecutionProvider").lower()
     prepared = prepare(graph, **preparation)
+    facts = model_facts(prepared.analysis.ideal())
     setup_s, times_s, growth_bytes = _end_to_end(prepared, threads, provider, warmup, runs)
-    profiled = _profiled(prepared, threads, provider, len(times_s))
-    shapes = real_shapes(prepared, threads, provider)
-    doubts = list(prepared.doubts)
-    if ranges and prepared.made_up_weights:
-        doubts.append("The ranges come from made-up weights, so they say nothing of the real model.")
-    for doubt in doubts:
-        warnings.warn(doubt, MeasurementWarning, stacklevel=3)
-    return Profile(
+    profile = Profile(
         name=prepared.runnable.name,
         source="measure",
-        kernels=kernel_table(_with_work(profiled.kernels, _settled(prepared, shapes))),
+        kernels=kernel_table([]),
         latency_s=min(times_s),
         run_times_s=tuple(times_s),
-        profiled_latency_s=profiled.time_s,
         setup_s=setup_s,
         memory_growth_bytes=growth_bytes,
         runtime="onnxruntime",
         runtime_version=require("onnxruntime", "measure").__version__,
-        device_name=short_provider,
+        device_name=provider,
         threads=threads,
+        parameters=facts.parameters,
+        weight_bytes=facts.weight_bytes,
+        operators=facts.operators,
         dims=dict(prepared.analysis.program().dims),
-        shapes=shapes,
-        ranges=value_ranges(prepared, threads, provider) if ranges else None,
-        notes=(*doubts, *_notes(prepared, times_s), *profiled.notes),
+        shapes={name: feed.shape for name, feed in prepared.runnable.feeds.items() if hasattr(feed, "shape")},
+        notes=tuple(_notes(prepared, times_s)),
     )
+    doubts = list(prepared.doubts)
+    with optional_part("its tensors' shapes", doubts):
+        # A provider that compiles the graph shows no node's shapes.
+        profile.shapes = real_shapes(prepared, threads, provider if provider in _RUN_NODE_BY_NODE else "cpu")
+    with optional_part("its kernels", doubts):
+        run, profile.precision = _profiled(prepared, threads, provider, len(times_s))
+        profile.kernels = kernel_table(_with_work(run.kernels, _settled(prepared, profile.shapes)))
+        profile.profiled_latency_s = run.time_s
+        profile.notes += run.notes
+    if ranges:
+        with optional_part("its ranges", doubts):
+            profile.ranges = value_ranges(prepared, threads, provider)
+        if prepared.made_up_weights:
+            doubts.append("The ranges come from made-up weights, so they say nothing of the real model.")
+    return profile, doubts
 
 
 def _end_to_end(
@@ -99,11 +110,38 @@ def _times_s(session: Session, runs: int) -> list[float]:
     return [session.time_s() for _ in range(runs)]
 
 
-def _profiled(prepared: Prepared, threads: int, provider: str, timed_runs: int) -> Run:
+def _profiled(prepared: Prepared, threads: int, provider: str, timed_runs: int) -> tuple[Run, str | None]:
+    """The fastest profiled run's time and order with each kernel's own fastest time, and the precision."""
+    recording, optimised = _recording(prepared, threads, provider)
     nodes = max(executed_nodes(prepared.analysis.ideal()), 1)
-    recording = KernelRecording(prepared, threads, provider)
     _times_s(recording.session, 1 + max(min(timed_runs, _MOST_PROFILED_RUNS, _USUAL_EVENTS // nodes), 1))
-    return recording.finish(warmup=1)
+    events = recording.events()
+    runs = runs_in(events)[1:]
+    if not runs:
+        raise LimitError(
+            f"{prepared.runnable.name} runs more kernels than onnxruntime's profiler can record "
+            "(a million in all). Lower the trip counts of its loops."
+        )
+    kernels = typical_run([run.kernels for run in runs], min)
+    if optimised is not None:
+        kernels = _with_origins(kernels, prepared.weightless.graph, optimised)
+    differ = len({tuple(kernel.output_shapes for kernel in run.kernels) for run in runs}) > 1
+    notes = runs[0].notes + (_SHAPES_DIFFER,) * differ + (_COMPILED,) * (optimised is None)
+    return Run(min(run.time_s or 0.0 for run in runs), kernels, notes), precision_in(events)
+
+
+def _recording(prepared: Prepared, threads: int, provider: str) -> tuple[Recording, GraphProto | None]:
+    """With the graph that it runs, which onnxruntime cannot save once a provider has compiled nodes."""
+    if provider not in _RUN_NODE_BY_NODE:
+        return Recording(prepared.runnable, threads, provider), None
+    with TemporaryDirectory(prefix="costmodel-") as folder:
+        saved = Path(folder, "optimised.onnx")
+        # With the weights in a file of their own, the graph stays small and quick to read.
+        config = {"session.optimized_model_external_initializers_file_name": "weights"}
+        recording = Recording(
+            prepared.runnable, threads, provider, config=config, optimized_model_filepath=str(saved)
+        )
+        return recording, onnx.load(saved, load_external_data=False).graph
 
 
 def _settled(prepared: Prepared, shapes: dict[str, Shape]) -> Estimate:
@@ -136,34 +174,13 @@ def _notes(prepared: Prepared, times_s: list[float]) -> Iterator[str]:
         yield f"The machine was noisy: the median run took {slower:.1f} times as long as the fastest."
 
 
-class KernelRecording:
-    """A Recording whose kernels know the nodes that they stand for."""
-
-    def __init__(self, prepared: Prepared, threads: int = 1, provider: str = "cpu") -> None:
-        self._source = prepared.weightless.graph
-        with TemporaryDirectory(prefix="costmodel-") as folder:
-            saved = Path(folder, "optimised.onnx")
-            # With the weights in a file of their own, the graph stays small and quick to read.
-            config = {"session.optimized_model_external_initializers_file_name": "weights"}
-            self._recording = Recording(
-                prepared.runnable, threads, provider, config=config, optimized_model_filepath=str(saved)
-            )
-            self.optimised: GraphProto = onnx.load(saved, load_external_data=False).graph
-        self.session = self._recording.session
-
-    def finish(self, warmup: int = 0) -> Run:
-        """The fastest run's time and order, with each kernel's own fastest time."""
-        runs = self._recording.finish(warmup)
-        kernels = typical_run([run.kernels for run in runs], min)
-        traced = trace_origins(self._source, self.optimised)
-        origins = {id(node): origin for node, origin in traced}
-        described = [
-            replace(_described(kernel, node), **origins[id(node)]._asdict()) if node else kernel
-            for kernel, node in zip(kernels, _nodes_of(kernels, [node for node, _ in traced]), strict=True)
-        ]
-        differ = len({tuple(kernel.output_shapes for kernel in run.kernels) for run in runs}) > 1
-        notes = runs[0].notes + (_SHAPES_DIFFER,) * differ
-        return Run(min(run.time_s or 0.0 for run in runs), described, notes)
+def _with_origins(kernels: list[TimedKernel], source: GraphProto, optimised: GraphProto) -> list[TimedKernel]:
+    traced = trace_origins(source, optimised)
+    origins = {id(node): origin for node, origin in traced}
+    return [
+        replace(_described(kernel, node), **origins[id(node)]._asdict()) if node else kernel
+        for kernel, node in zip(kernels, _nodes_of(kernels, [node for node, _ in traced]), strict=True)
+    ]
 
 
 def _nodes_of(kernels: list[TimedKernel], nodes: list[NodeProto]) -> list[NodeProto | None]:

@@ -1,8 +1,7 @@
 """A PyTorch device, set up for timing in one precision and layout."""
 
-import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -11,6 +10,7 @@ from typing import Any
 from costmodel.common.errors import DeviceError, OptionError
 from costmodel.common.extras import require
 from costmodel.estimator.options import read_options
+from costmodel.profiles.readers.events import parse_json
 
 Task = Callable[[], object]
 #: The `dtype` what-ifs that PyTorch can run without a quantisation library.
@@ -49,12 +49,11 @@ class Bench:
 
     @contextmanager
     def settings(self, threads: int | None = None) -> Iterator[None]:
-        """No gradients, TF32 only on request, and cuDNN's own choice of algorithm. All is undone after."""
+        """No gradients, TF32 as `dtype` says, and cuDNN's own choice of algorithm. All is undone after."""
         torch = self.torch
         with ExitStack() as undo:
-            precision = "tf32" if self.dtype == "tf32" else "ieee"
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
-                _set(undo, backend, "fp32_precision", precision)
+            if self.dtype in ("float32", "tf32"):
+                _allow_tf32(undo, torch, self.dtype == "tf32")
             _set(undo, torch.backends.cudnn, "benchmark", True)
             if threads is not None:
                 undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -109,7 +108,7 @@ class Bench:
         with TemporaryDirectory(prefix="costmodel-") as folder:
             path = Path(folder, "trace.json")
             profiler.export_chrome_trace(str(path))
-            return json.loads(path.read_text(encoding="utf-8"))
+            return parse_json(path.read_text("utf-8", errors="replace"))
 
 
 def first_line(error: Exception) -> str:
@@ -119,6 +118,20 @@ def first_line(error: Exception) -> str:
 def _set(undo: ExitStack, owner: Any, name: str, value: object) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def _allow_tf32(undo: ExitStack, torch: Any, allowed: bool) -> None:
+    """Through the older flags, which set the newer too. Set the other way, reading the older ones raises."""
+    backends = torch.backends
+    for newer in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+        undo.callback(setattr, newer, "fp32_precision", newer.fp32_precision)
+    # Where the user has set the newer flags, the older ones cannot be read.
+    with suppress(RuntimeError):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    with suppress(RuntimeError):
+        undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    backends.cudnn.allow_tf32 = allowed
 
 
 def _available(torch: Any, name: str) -> Any:

@@ -19,6 +19,7 @@ from costmodel.measuring.runnable_model import Analysis
 from costmodel.measuring.tensor_values import RandomValues
 from costmodel.measuring.this_machine import check_room
 from costmodel.passes.precision import in_one_type
+from costmodel.profiles.differences import ModelFacts, model_facts
 
 _ROOT = "(root)"
 _GRAPH_NOTE = "The graph ran as the calls that a module would make, on made-up weights, without its Python."
@@ -43,6 +44,7 @@ class Subject:
     doubts: tuple[str, ...] = ()
     dims: dict[str, int] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
+    facts: ModelFacts | None = None
 
 
 def graph_subject(source: Any, bench: Bench, seed: int, binding: Mapping[str, Any]) -> Subject:
@@ -74,6 +76,7 @@ def graph_subject(source: Any, bench: Bench, seed: int, binding: Mapping[str, An
         doubts=tuple(f"The run rests on a guess: {guess.detail}. Give {guess.fix}." for guess in guesses),
         dims=dict(program.dims),
         shapes=shapes,
+        facts=model_facts(analysis.ideal()),
     )
 
 

@@ -1,6 +1,5 @@
 """`measure` through PyTorch: a module or a graph, on a CUDA card or the CPU."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -13,10 +12,11 @@ from costmodel.common.errors import GraphError, OptionError
 from costmodel.frontends.pytorch.borrowing import as_arguments
 from costmodel.measuring.pytorch.bench import FAILURES, Bench, first_line
 from costmodel.measuring.pytorch.subjects import Subject, graph_subject, module_subject
+from costmodel.measuring.session import optional_part
 from costmodel.profiles.kernel_times import TimedKernel, kernel_table, typical_run
-from costmodel.profiles.profile import MeasurementWarning, Profile
+from costmodel.profiles.profile import Profile
 from costmodel.profiles.readers.events import spans
-from costmodel.profiles.readers.pytorch import runs_in
+from costmodel.profiles.readers.pytorch import precision_in, runs_in
 
 #: The trace reader takes a span of this name for a run, and any other for a kernel's label.
 _RUN = "ProfilerStep#"
@@ -36,8 +36,11 @@ def measure_torch(
     runs: int = 20,
     seed: int = 0,
     **binding: Any,
-) -> Profile:
-    """Time a `torch.nn.Module` on its examples, or any graph that `estimate` takes, in eager mode."""
+) -> tuple[Profile, list[str]]:
+    """Time a `torch.nn.Module` on its examples, or any graph that `estimate` takes, in eager mode.
+
+    Returns the profile, and what to warn of.
+    """
     bench = Bench(device, dtype, layout)
     start = perf_counter()
     with ExitStack() as stack:
@@ -53,21 +56,21 @@ def measure_torch(
                 subject = graph_subject(graph, bench, seed, binding)
             stack.enter_context(bench.settings(threads))
             bench.wall_s(subject.run_labelled)
+            setup_s = perf_counter() - start
+            times = [bench.wall_s(subject.run) for _ in range(warmup + runs)][warmup:]
         except FAILURES as error:
             remedy = "Check its inputs and the dtype, and that it fits in memory."
             raise GraphError(
                 f"The model does not run on {bench.name} ({first_line(error)}). {remedy}"
             ) from error
-        setup_s = perf_counter() - start
-        times = [bench.wall_s(subject.run) for _ in range(warmup + runs)][warmup:]
-        kernels, profiled_s = _profile(subject, bench)
         used_threads = None if bench.on_gpu else bench.torch.get_num_threads()
-    doubts = list(subject.doubts)
-    if bench.on_gpu and not any(kernel.device == "gpu" for kernel in kernels):
+        kernels: list[TimedKernel] = []
+        doubts, profiled_s, precision = list(subject.doubts), None, None
+        with optional_part("its kernels", doubts):
+            kernels, profiled_s, precision = _profile(subject, bench)
+    if bench.on_gpu and kernels and not any(kernel.device == "gpu" for kernel in kernels):
         doubts.append("PyTorch's profiler saw no GPU kernels, so the table holds host times. Check CUPTI.")
-    for doubt in doubts:
-        warnings.warn(doubt, MeasurementWarning, stacklevel=3)
-    return Profile(
+    profile = Profile(
         name=subject.name,
         source="measure",
         kernels=kernel_table(kernels),
@@ -81,13 +84,21 @@ def measure_torch(
         threads=used_threads,
         dtype=bench.dtype,
         layout=bench.layout,
+        precision=precision,
         dims=subject.dims,
         shapes=subject.shapes,
-        notes=(*subject.notes, *doubts),
+        notes=subject.notes,
     )
+    if facts := subject.facts:
+        profile.parameters, profile.weight_bytes, profile.operators = (
+            facts.parameters,
+            facts.weight_bytes,
+            facts.operators,
+        )
+    return profile, doubts
 
 
-def _profile(subject: Subject, bench: Bench) -> tuple[list[TimedKernel], float]:
+def _profile(subject: Subject, bench: Bench) -> tuple[list[TimedKernel], float, str | None]:
     def marked_runs() -> None:
         for index in range(_PROFILED_RUNS):
             with bench.torch.profiler.record_function(f"{_RUN}{index}"):
@@ -97,7 +108,7 @@ def _profile(subject: Subject, bench: Bench) -> tuple[list[TimedKernel], float]:
     marks = [event for event in events if event.category == "user_annotation" and event.name.startswith(_RUN)]
     runs = runs_in(events, marks)
     kernels = typical_run([list(_attributed(run.kernels, subject)) for run in runs], median)
-    return kernels, median(run.time_s or 0.0 for run in runs)
+    return kernels, median(run.time_s or 0.0 for run in runs), precision_in(events)
 
 
 def _attributed(kernels: list[TimedKernel], subject: Subject) -> Iterator[TimedKernel]:

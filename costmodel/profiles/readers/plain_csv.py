@@ -26,8 +26,10 @@ _SPELLINGS = {
 }
 _OPS = ("op", "op_type", "operator", "type", "layer_type", "node_type", "operation")
 _NAMES = ("name", "node", "node_name", "layer", "layer_name", "kernel", "kernel_name", "op_name", *_OPS)
-_CALLS = ("calls", "count", "instances", "num_calls", "n_calls", "ncalls", "of_calls", "number_of_calls")
-_CALLS += ("call_count", "times_called", "invocations", "occurrences", "repeats")
+_CALLS = (
+    *("calls", "count", "instances", "num_calls", "n_calls", "ncalls", "of_calls", "number_of_calls"),
+    *("call_count", "times_called", "invocations", "occurrences", "repeats"),
+)
 _RUNS = ("run", "run_id", "iteration", "iter", "trial", "repeat", "rep", "repetition", "step")
 #: Columns that tell apart measurements which must not be added up.
 _SETTINGS = ("model", "device", "gpu", "batch", "batch_size", "precision", "dtype", "threads", "config")
@@ -108,7 +110,8 @@ def _kernel(row: _Row) -> TimedKernel:
 def _without_repeated_headers(table: Table) -> tuple[Table, list[int]]:
     """Files that were joined end to end. Also returns which of them each row came from."""
     times = table.first_of(list(_TIMES)) or ""
-    kept, parts = [], []
+    kept: list[int] = []
+    parts = []
     for row, cell in enumerate(table.columns[times]):
         if column_name(cell) != times:
             parts.append(row - len(kept))

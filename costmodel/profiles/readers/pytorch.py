@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from math import gcd
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +34,8 @@ _SET_UP = frozenset(
 )
 #: So many ops in a row, again and again, are a model's run even where their shapes change.
 _TELLING_LENGTH = 8
+#: A script may have so many other ops before its loop, and after it. A model has more round its layers.
+_MOST_STRAY_OPS = 3
 
 
 class _Issued(NamedTuple):
@@ -68,7 +70,7 @@ def read(
     notes = tuple(_notes(events, whole=not marks and len(runs) == 1 and count is None))
     profile = profile_of_runs(file, runs, warmup, notes, source="pytorch", runtime="pytorch")
     profile.profiled_latency_s = profile.latency_s
-    profile.precision = _precision(issued)
+    profile.precision = precision_in(events)
     used = next((event.args.get("device", 0) for event in events if event.category == "kernel"), None)
     cards = document.get("deviceProperties", ()) if isinstance(document, dict) else ()
     profile.device_name = next((str(card["name"]) for card in cards if card.get("id") == used), None)
@@ -87,17 +89,16 @@ def _notes(events: list[Event], whole: bool) -> Iterator[str]:
         if any(event.category in _LAUNCHES and "Launch" in event.name for event in events):
             yield "The trace has no device events, so a kernel's time is the host's time to issue it."
         if any(event.name.startswith("Torch-Compiled Region") for event in events):
-            yield "The profiler does not see the CPU kernels that torch.compile generates, so those are missing."
+            yield "The CPU kernels that torch.compile generates are not in the trace, nor in the table."
 
 
-def _precision(issued: list[_Issued]) -> str | None:
-    """None under autocast, where an op's operands are not what it computes in."""
-    calls = [(each.call, each.work.length) for each in issued if each.call]
-    heavy = {call for call, _ in calls if family(call.name) in HEAVY_FAMILIES}
-    if any(inner.name == "aten::to" and inner.children for call in heavy for inner in call.children):
+def precision_in(events: list[Event]) -> str | None:
+    """None under autocast, where an op's operands are not what it computes in. The events are nested."""
+    heavy = [event for event in events if _is_operator(event) and family(event.name) in HEAVY_FAMILIES]
+    if any(inner.name == "aten::to" and inner.children for op in heavy for inner in op.children):
         return None
     return main_precision(
-        (call.name, str(next(iter(call.args.get("Input type", ())), "")), length) for call, length in calls
+        (op.name, str(next(iter(op.args.get("Input type", ())), "")), op.length) for op in heavy
     )
 
 
@@ -159,10 +160,7 @@ def _model_calls(issued: list[_Issued]) -> list[_Issued]:
 
 def _evident_count(file: Path, events: list[Event], issued: list[_Issued]) -> int:
     """The runs in a trace without steps. Ops that repeat may be a loop of runs, or a model's like layers."""
-    calls = _model_calls(issued)
-    names = [each.call.name if each.call else each.work.name for each in calls]
-    sized = [(name, each.call and _input_shapes(each.call)) for name, each in zip(names, calls, strict=True)]
-    repeats = _repeats(names) if len(names) >= _TELLING_LENGTH * _repeats(names) else _repeats(sized)
+    calls, repeats = _loop_in(_model_calls(issued))
     modules = _outermost([event for event in events if event.name.startswith(_MODULE)])
     one_module = len({module.name for module in modules}) == 1
     if one_module and repeats % len(modules) == 0 and _holds_most(modules, calls):
@@ -172,7 +170,7 @@ def _evident_count(file: Path, events: list[Event], issued: list[_Issued]) -> in
         if event.category == "user_annotation":
             labelled.setdefault(event.name, []).append(event)
     for label, spans in labelled.items():
-        if len(spans := _innermost(spans)) > 1 and _holds_runs(spans, calls, repeats):
+        if len(spans := _innermost(spans)) > 1 and _holds_most(spans, calls):
             raise FileError(
                 f"{file} marks no steps, and has {len(spans)} spans labelled {label!r}. If each is a run, "
                 f"give span={label!r} (--span); if all of the trace is one run, runs=1 (--runs)."
@@ -187,6 +185,20 @@ def _evident_count(file: Path, events: list[Event], issued: list[_Issued]) -> in
     return 1
 
 
+def _loop_in(calls: list[_Issued]) -> tuple[list[_Issued], int]:
+    """The calls that repeat and how often, or else all of them and 1."""
+    names = [(each.call or each.work).name for each in calls]
+    sized = [(name, each.call and _input_shapes(each.call)) for name, each in zip(names, calls, strict=True)]
+    for before, after in sorted(product(range(_MOST_STRAY_OPS + 1), repeat=2), key=sum):
+        part = slice(before, max(len(calls) - after, 0))
+        repeats = _repeats(names[part])
+        if len(names[part]) < _TELLING_LENGTH * repeats:
+            repeats = _repeats(sized[part])
+        if repeats > 1 and (not before + after or 2 < repeats < len(names[part]) / _MOST_STRAY_OPS):
+            return calls[part], repeats
+    return calls, 1
+
+
 def _repeats(items: Sequence[Hashable]) -> int:
     """The most equal parts that `items` can be cut into."""
     most = gcd(*Counter(items).values())
@@ -194,29 +206,20 @@ def _repeats(items: Sequence[Hashable]) -> int:
     return next((n for n in counts if items[len(items) // n :] == items[: -(len(items) // n)]), 1)
 
 
-def _held(spans: list[Event], calls: list[_Issued]) -> list[int]:
+def _holds_most(spans: list[Event], calls: list[_Issued]) -> bool:
     def before(time: float) -> int:
         return bisect_left(calls, time, key=lambda each: each.launch.start)
 
-    return [before(span.end) - before(span.start) for span in spans]
-
-
-def _holds_most(spans: list[Event], calls: list[_Issued]) -> bool:
-    return 2 * sum(_held(spans, calls)) > len(calls)
-
-
-def _holds_runs(spans: list[Event], calls: list[_Issued], repeats: int) -> bool:
-    """A label of layers leaves a model's first and last ops outside, and those do not repeat."""
-    held = _held(spans, calls)
-    covers_all = sum(held) == len(calls) and sum(map(bool, held)) > 1
-    return covers_all or (repeats % len(spans) == 0 and _holds_most(spans, calls))
+    held = [before(span.end) - before(span.start) for span in spans]
+    return 2 * sum(held) > len(calls) and 2 * sum(map(bool, held)) > len(spans)
 
 
 def _unmarked_runs(issued: list[_Issued], count: int, file: Path) -> list[Run]:
     """Cut into `count` runs of as many calls each."""
     if count == 1:
         return [Run(None, _kernels(issued, min((each.work.start for each in issued), default=0)))]
-    calls = _model_calls(issued)
+    loop, repeats = _loop_in(_model_calls(issued))
+    calls = loop if repeats % count == 0 else _model_calls(issued)
     if not calls or len(calls) % count:
         raise OptionError(
             f"The {len(calls)} ops of {file} do not make {count} like runs. Mark them for span=."
