@@ -161,17 +161,25 @@ def parse_table(
 
 def check_spelling(source: str, names: Sequence[str], known: Sequence[str], optional: Sequence[str]) -> None:
     """Refuse an unknown column that is nearly an absent optional one: ignoring it would change the result."""
-    absent = {_UNIT.sub("", name): name for name in optional if name not in names}
+    absent: dict[str, list[str]] = {}
+    for name in optional:
+        if name not in names:
+            absent.setdefault(_UNIT.sub("", name), []).append(name)
     for name in names:
         stem = _UNIT.sub("", name[:100])
         if name not in known and (near := get_close_matches(stem, absent, n=1, cutoff=0.85)):
-            meant = absent[near[0]]
-            unit = meant.removeprefix(near[0])
-            if unit and unit != name.removeprefix(stem):
-                advice = f"Convert its values to {unit[1:]}, and then name it {meant!r}."
-            else:
-                advice = f"Did you mean {meant!r}?"
+            advice = _respelling(name.removeprefix(stem), near[0], absent[near[0]])
             raise FileError(f"{source}: unknown column {name!r}. {advice}")
+
+
+def _respelling(unit: str, stem: str, choices: list[str]) -> str:
+    """Never a name that would put the same numbers in another unit."""
+    if same := next((name for name in (stem + unit, stem) if name in choices), None):
+        return f"Did you mean {same!r}?"
+    listed = " or ".join(map(repr, choices))
+    if unit:
+        return f"Convert its values to the unit of {listed}, and name it so."
+    return f"Did you mean {listed}? The name must give the unit that its values are in."
 
 
 def no_column(source: str, need: Sequence[str], names: Sequence[str]) -> str:
