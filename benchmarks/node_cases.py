@@ -22,9 +22,9 @@ from costmodel.ir.tensor import NAMES
 #: Older files are refused on purpose.
 OLDEST_OPSET = 7
 FAULTS = ("crashed", "refused", "wrong and unmarked", "MACs differ from the expansion's")
-#: Expansions with more products than the operator: keys outside the window, one more position, and a
-#: padded matrix product for what AffineGrid does a point at a time.
-WASTEFUL_EXPANSIONS = ("test_attention_local_window", "test_causal_conv_with_state", "test_affine_grid")
+#: Expansions with more products than the operator: keys outside the window or not in use, one more
+#: position, and a padded matrix product for what AffineGrid does a point at a time.
+WASTEFUL_EXPANSIONS = ("local_window", "nonpad", "padded_kv", "causal_conv_with_state", "affine_grid")
 
 
 def arrays_by_name(infos, data):
@@ -66,7 +66,7 @@ def verdicts(cases, estimator, with_values):
         whole, is_expansion, _ = name.partition("_expanded")
         fused = found.get(whole, (None,))[-1]
         if is_expansion and None not in (macs, fused) and macs != fused:
-            explained = name.startswith(WASTEFUL_EXPANSIONS) and macs > fused
+            explained = any(part in name for part in WASTEFUL_EXPANSIONS) and macs > fused
             kind, detail = kind if explained else FAULTS[-1], f"{fused} against {macs}"
         yield name, kind, detail
 

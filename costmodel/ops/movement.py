@@ -8,7 +8,7 @@ import numpy as np
 from costmodel.common.limits import MAX_RANK
 from costmodel.ir.node import Node
 from costmodel.ir.stored_tensors import describe, known_tensor, small_value, stored_tensor
-from costmodel.ir.tensor import Shape, Tensor, tensor
+from costmodel.ir.tensor import FLOATS, Shape, Tensor, tensor
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import (
     DEQUANTIZE,
@@ -119,9 +119,9 @@ def description(node: Node) -> Work:
 @shape_correction("Range")
 def range_shape(node: Node, inferred: Shape) -> Shape:
     """onnxruntime divides floats in double precision."""
-    if node.input(0).dtype != "float32":
+    if node.input(0).dtype not in FLOATS:
         return inferred
-    start, limit, delta = (np.asarray(node.input(index).value).item() for index in range(3))
+    start, limit, delta = (float(np.asarray(node.input(index).value).item()) for index in range(3))
     return (max(ceil((limit - start) / delta), 0),)
 
 

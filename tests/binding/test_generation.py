@@ -191,3 +191,14 @@ def test_every_runtime_and_precision_keeps_the_trips(name, dtype, device, runtim
     est = estimate(built, device, runtime=runtime, dtype=dtype, values=values)
     assert est.macs == estimate(built, ROUND, values=values).macs
     assert est.nodes.loc["search/decoder/head", "time_s"] > 0
+
+
+def test_a_preallocated_cache_costs_the_places_in_use():
+    decoder = gpt()
+    decoder.input.append(info("past_sequence_length", [1], INT))
+    decoder.node[1].input.extend(["", "past_sequence_length"])
+    decoder.node[1].attribute.append(helper.make_attribute("past_present_share_buffer", 1))
+    (shared, values), (growing, _) = search("GreedySearch", decoder=decoder), SEARCHES["greedy"]()
+    est = estimate(shared, ROUND, values=values)
+    assert est.tensors.loc["search/decoder/present_0", "shape"] == (2, 2, 2, 12, 4)
+    assert est.macs == estimate(growing, ROUND, values=values).macs

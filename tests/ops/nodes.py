@@ -38,8 +38,11 @@ def holding(arrays):
     return [None if a is None else stored_tensor(a.dtype.name, a.shape, a) for a in arrays]
 
 
-def really_run(qualified_op, operands, count, attrs, opset):
-    """The node's outputs from onnxruntime, which is told no shapes, so that its kernel decides them."""
+def really_run(qualified_op, operands, count, attrs, opset, in_place=None):
+    """The node's outputs from onnxruntime, which is told no shapes, so that its kernel decides them.
+
+    `in_place` maps an output to the operand whose buffer it must share.
+    """
     import onnxruntime as ort
 
     domain, _, op = qualified_op.rpartition(".")
@@ -60,4 +63,15 @@ def really_run(qualified_op, operands, count, attrs, opset):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return session.run(None, feeds)
+    if not in_place:
+        return session.run(None, feeds)
+    binding, held = session.io_binding(), {n: ort.OrtValue.ortvalue_from_numpy(a) for n, a in feeds.items()}
+    for name, value in held.items():
+        binding.bind_ortvalue_input(name, value)
+    for index, name in enumerate(outputs):
+        if index in in_place:
+            binding.bind_ortvalue_output(name, held[inputs[in_place[index]]])
+        else:
+            binding.bind_output(name)
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()

@@ -158,12 +158,14 @@ def test_paged_attention_without_lengths_fills_its_table_and_is_marked():
 
 
 def test_block_sparse_attention_costs_the_blocks_that_its_mask_keeps():
+    pytest.importorskip("onnxruntime")
     cache, attrs = np.ones((1, 2, 64, 16), "float32"), {**GROUPED, "sparse_block_size": 16}
     mask = np.array([[0, 1, 3, 5, 7]], "int32"), np.array([[0, 0, 1, 1, 2, 2, 3]], "int32")
     arrays = [np.ones((1, 1, 128), "float32"), None, None, cache, cache, *mask, np.int32(64), np.int32([64])]
-    operands = holding([a if a is None else np.asarray(a) for a in arrays])
+    arrays = [a if a is None else np.array(a) for a in arrays]
+    operands, real = holding(arrays), really_run(MS + "SparseAttention", arrays, 3, attrs, 17, {1: 3, 2: 4})
     sparse = node(MS + "SparseAttention", *operands, outputs=3, **attrs)
-    assert sparse.output_shapes == ((1, 1, 64), cache.shape, cache.shape)
+    assert sparse.output_shapes == tuple(array.shape for array in real)
     assert (work_of(sparse).attention.kv_len, work_of(sparse).caveats) == (32, ())
     guessed = work(
         MS + "SparseAttention", *operands[:5], unknown(1, 5), unknown(1, 7), unknown(), unknown(1), **attrs
