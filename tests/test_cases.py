@@ -19,8 +19,9 @@ def test_counts_and_marks(case, device, runtime):
     est = costmodel.estimate(FOLDER / f"{case}.onnx", device, runtime=runtime)
     assert est.macs == answer["macs"]
     assert est.parameters == answer.get("parameters", est.parameters)
-    # The CUDA provider has no kernel for dynamic quantisation, which its estimate must say.
-    marked = [name for name, why in est.inaccurate_nodes.items() if "CUDA provider leaves" not in why[0]]
+    # The CUDA provider and TensorRT have no kernel for dynamic quantisation, which their estimates must say.
+    missing = ("CUDA provider leaves", "TensorRT cannot build")
+    marked = [name for name, why in est.inaccurate_nodes.items() if not any(m in why[0] for m in missing)]
     assert marked == ([answer["inaccurate"]] if "inaccurate" in answer else [])
     assert est.latency_s > 0
     assert est.nodes["time_s"].sum() == pytest.approx(est.kernels["time_s"].sum())

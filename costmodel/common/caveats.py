@@ -12,7 +12,14 @@ class Reason(StrEnum):
     UNKNOWN_BRANCH = "unknown branch"
     UNKNOWN_TRIP_COUNT = "unknown trip count"
     UNSUPPORTED_DTYPE = "unsupported dtype"
+    CANNOT_RUN = "cannot run"
     APPROXIMATE_WORK = "approximate work"
+
+
+#: These leave a size open, so that the true time may be any multiple of the estimate.
+GUESSED_SIZES = frozenset(
+    {Reason.UNBOUND_DIMENSION, Reason.DATA_DEPENDENT_SIZE, Reason.UNKNOWN_SHAPE, Reason.UNKNOWN_TRIP_COUNT}
+)
 
 
 class Caveat(NamedTuple):

@@ -11,10 +11,9 @@ from typing import Unpack
 from costmodel.binding.conflicts import bound_program
 from costmodel.common.cache import Cache
 from costmodel.common.errors import InaccurateError
-from costmodel.estimator.interval import certainty
 from costmodel.estimator.lowering import Lowered, lower
 from costmodel.estimator.options import Options, Settings, read_options
-from costmodel.estimator.placement import place
+from costmodel.estimator.placement import device_choices, place
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup, Timer
@@ -67,18 +66,31 @@ class Estimator:
         with _collector_paused():
             checked = self._read(graph)
             bound = self._bind(checked, settings, costing)
-            program = self._transform(bound, settings, setups)
-            lowered = self._lower(checked, program, settings, setups)
-            timers = list(map(Timer, setups, lowered.weight_bytes))
-            tasks = timed(lowered, setups, timers)
-            lead_s = {s.name: timer.model.run_overhead_s for s, timer in zip(setups, timers, strict=True)}
-            order = schedule(tasks, settings.new_queue(), lead_s)
-            result = _result(Run(bound, lowered, setups, order, self._cache), timers, settings)
+            choices = device_choices(checked, setups, settings.placement)
+            runs = [self._run(checked, bound, setups, used) for used in choices]
+            result = _result(runs[0] if len(runs) == 1 else min(runs, key=_merit), settings)
         if settings.strict and result.inaccurate_nodes:
             name, reasons = next(iter(result.inaccurate_nodes.items()))
             count = len(result.inaccurate_nodes)
             raise InaccurateError(f"strict: {count} node(s) are inaccurate, first {name!r}: {reasons[0]}")
         return result
+
+    def _run(
+        self,
+        checked: CheckedGraph,
+        bound: Program,
+        setups: Sequence[DeviceSetup],
+        used: Sequence[DeviceSetup],
+    ) -> Run:
+        program = self._transform(bound, used)
+        lowered = self._lower(checked, program, setups, used)
+        timers = list(map(Timer, setups, lowered.weight_bytes))
+        tasks = timed(lowered, setups, timers)
+        lead_s = {setup.name: timer.model.run_overhead_s for setup, timer in zip(setups, timers, strict=True)}
+        order = schedule(tasks, setups[0].settings.new_queue(), lead_s)
+        return Run(
+            bound, lowered, setups, [timer.model for timer in timers], order, self._cluster, self._cache
+        )
 
     def program(self, graph: GraphLike | CheckedGraph, **options: Unpack[Options]) -> Program:
         """The graph as stored, with its shapes bound and its weights folded. For this package's own use."""
@@ -107,9 +119,10 @@ class Estimator:
             lambda program: len(program.steps),
         )
 
-    def _transform(self, bound: Program, settings: Settings, setups: Sequence[DeviceSetup]) -> Program:
-        loads = tuple(dict.fromkeys(setup.runtime.load for setup in setups))
-        usual_float = usual_float_of(setups[0].device) if settings.dtype in EIGHT_BITS else "float32"
+    def _transform(self, bound: Program, used: Sequence[DeviceSetup]) -> Program:
+        settings, loads = used[0].settings, tuple(dict.fromkeys(setup.runtime.load for setup in used))
+        floats = {usual_float_of(setup.device) for setup in used if settings.dtype in EIGHT_BITS}
+        usual_float = floats.pop() if len(floats) == 1 else "float32"
         return self._passed(bound, loads, settings.dtype, settings.weight_dtype, usual_float)
 
     def _passed(
@@ -136,11 +149,16 @@ class Estimator:
         return self._cache.stage(key, run_passes, lambda program: len(program.steps) * (program is not bound))
 
     def _lower(
-        self, checked: CheckedGraph, program: Program, settings: Settings, setups: Sequence[DeviceSetup]
+        self,
+        checked: CheckedGraph,
+        program: Program,
+        setups: Sequence[DeviceSetup],
+        used: Sequence[DeviceSetup],
     ) -> Lowered:
+        settings = setups[0].settings
         copied = enumerate(setups if settings.include_transfers else ())
         host_links = {index: link for index, setup in copied if (link := host_link(setup.device))}
-        placement = place(checked, program, self._cluster, setups, settings.placement)
+        placement = place(checked, program, self._cluster, setups, used)
         if self._cluster or host_links:
             return lower(program, setups, placement, self._cluster, host_links)
         return self._cache.stage(
@@ -150,28 +168,26 @@ class Estimator:
         )
 
 
-def _result(run: Run, timers: Sequence[Timer], settings: Settings) -> Estimate:
+def _merit(run: Run) -> tuple[bool, float]:
+    """Least for the fastest of the runs that fit. Of those that do not, for the first, which tried to."""
+    fits = all(row.fits is not False for row in run.memory_rows())
+    return not fits, run.latency_s if fits else 0.0
+
+
+def _result(run: Run, settings: Settings) -> Estimate:
     setups = run.setups
-    interval_s, doubts = certainty(run, [timer.model for timer in timers])
-    notes = [note for timer in timers for note in timer.model.notes]
-    notes += [note for setup in setups for note in setup.runtime.notes(setup.device)]
-    notes += [
-        f"The spec of {setup.device.name} has no host_link_gb_s, so no copies are counted."
-        for setup in setups
-        if settings.include_transfers and setup.device.kind != "cpu" and not host_link(setup.device)
-    ]
+    launched = [setup.cuda_graph for setup in setups if setup.device.kind == "gpu" and setup.host]
     return Estimate(
         name=run.program.name,
         device_name=" + ".join(setup.device.name for setup in setups),
         latency_s=run.latency_s,
-        interval_s=interval_s,
         runtime=" + ".join(dict.fromkeys(setup.runtime.name for setup in setups)),
         dtype=settings.dtype,
         weight_dtype=settings.weight_dtype,
         layout=settings.layout,
         threads=next((setup.threads for setup in setups if setup.threads), None),
         dims=dict(run.program.dims),
-        notes=tuple(dict.fromkeys([*notes, *doubts])),
+        cuda_graph=any(launched) if launched else None,
         _scheduled=run,
     )
 

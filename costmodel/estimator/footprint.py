@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from math import inf
 
 from costmodel.estimator.lowering import HOST_MEMORY, Kernel, Lowered
 from costmodel.estimator.weights import enlarged_constants
 from costmodel.ir.step import Value
 from costmodel.ir.work import Kind
+from costmodel.schedule.caching_allocator import cached_bytes
 from costmodel.schedule.liveness import Buffer, Moment, Peak, PoolUse, peak_of, pool
 
 _BEGINNING = 0
@@ -24,17 +26,19 @@ class Footprint:
         self.buffers: list[list[Buffer]] = [[] for _ in lowered.weight_bytes]
         #: Where each kernel's first result is.
         self.result_buffers: dict[Kernel, Buffer] = {}
-        self._inputs, self._homes = set(program.inputs), lowered.homes
+        self._inputs, self._homes, self._allocators = set(program.inputs), lowered.homes, lowered.allocators
+        self._end = 2 * len(order) + 1
         self._enlarged = enlarged_constants(program)
         self._reads = Counter([value for kernel in order for value in kernel.inputs])
         self._reads.update(program.outputs)
+        self._cached_bytes: dict[int, int] = {}
         self._holders: dict[Value, Buffer] = {}
         self._unmade: dict[tuple[Value, int], Buffer] = {}
         for kernel, (start, end) in zip(order, spans, strict=True):
             self._run(kernel, start, end)
         for value in program.outputs:
             if buffer := self._holders.get(value):
-                buffer.dies = 2 * len(order) + 1
+                buffer.dies = self._end
 
     @cached_property
     def peaks(self) -> list[Peak]:
@@ -44,6 +48,16 @@ class Footprint:
     def pools(self) -> list[PoolUse]:
         """Asking for these numbers the buffers' blocks."""
         return list(map(pool, self.buffers))
+
+    def held_bytes(self, device: int, room_bytes: float) -> int:
+        """The most that the allocator holds for activations at once, where it has `room_bytes` for them."""
+        allocator, live_bytes = self._allocators[device], self.peaks[device].bytes
+        if (slack := allocator.slack if allocator else 0.0) is not None:
+            return live_bytes + round(live_bytes * slack)
+        if device not in self._cached_bytes:
+            self._cached_bytes[device] = cached_bytes(self.buffers[device], inf)
+        ample = self._cached_bytes[device]
+        return ample if ample <= room_bytes else cached_bytes(self.buffers[device], room_bytes)
 
     def _run(self, kernel: Kernel, start: Moment, end: Moment) -> None:
         holders, work = self._holders, kernel.work
@@ -59,7 +73,8 @@ class Footprint:
                     continue
             else:
                 held = holders.get(value.alias) if value.alias else None
-                held = held or (_overwritten(operands, value, start) if work.in_place and not index else None)
+                if held is None and not index and self._may_overwrite(kernel):
+                    held = _overwritten(operands, value, start)
                 held = held or self._allocate(
                     kernel.device, Buffer(value.name, value.tensor.bytes, start, end)
                 )
@@ -74,6 +89,11 @@ class Footprint:
                 kernel.device, Buffer(f"{kernel.name} (workspace)", work.workspace_bytes, start, end)
             )
 
+    def _may_overwrite(self, kernel: Kernel) -> bool:
+        allocator = self._allocators[kernel.device]
+        allowed = allocator.overwriting if allocator else None
+        return kernel.work.in_place and (allowed is None or kernel.inserted or kernel.op in allowed)
+
     def _allocate(self, device: int, buffer: Buffer) -> Buffer:
         self.buffers[device].append(buffer)
         return buffer
@@ -85,7 +105,8 @@ class Footprint:
         device = self._homes.get(value, reader.device)
         if (value, device) not in self._unmade and device != HOST_MEMORY:
             born = _BEGINNING if value in self._inputs else start
-            buffer = Buffer(value.name, value.tensor.bytes, born, start, temporary=False)
+            dies = self._end if value in self._inputs and self._allocators[device] else start
+            buffer = Buffer(value.name, value.tensor.bytes, born, dies, temporary=False)
             self._unmade[value, device] = self._allocate(device, buffer)
         return self._unmade.get((value, device))
 

@@ -15,6 +15,7 @@ from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import tensor
 from costmodel.ir.work import Kind, Work
 from costmodel.ops.counting import work as bytes_only_work
+from costmodel.runtimes.runtime import Allocator
 
 HOST = "host"
 #: Kernels name devices by their place in the estimate, so that like devices can share them.
@@ -64,7 +65,9 @@ class Lowered:
     kernels: list[Kernel]
     costs: list[Cost]
     homes: Mapping[Value, int]
+    #: By device.
     weight_bytes: list[int]
+    allocators: list[Allocator | None]
 
 
 def lower(
@@ -78,7 +81,14 @@ def lower(
     for device, steps, kept in _regions(program, placement.steps):
         linker.add(_kernel_steps(program, steps, kept, setups[device]), device, setups[device])
     weight_bytes = weight_bytes_by_device(program, len(setups), *placement)
-    return Lowered(program, linker.finish(), linker.costs, placement.homes, weight_bytes)
+    return Lowered(
+        program,
+        linker.finish(),
+        linker.costs,
+        placement.homes,
+        weight_bytes,
+        [setup.runtime.allocator for setup in setups],
+    )
 
 
 def _kernel_steps(program: Program, steps: list[Step], kept: set[Value], setup: DeviceSetup) -> list[Step]:

@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     layout: str | None
     include_transfers: bool
     runtime: str | None
+    cuda_graph: bool | None
     policy: str | Callable[[], ReadyQueue] | None
     placement: Mapping[Any, str] | Literal["auto"] | None
     rules: Mapping[str, UserRule] | None
@@ -54,6 +55,7 @@ class Settings:
     layout: str | None
     include_transfers: bool
     runtime: str | None
+    cuda_graph: bool | None
     new_queue: Callable[[], ReadyQueue]
     placement: Mapping[str, str] | Literal["auto"] | None
     rules: Mapping[str, UserRule]
@@ -77,13 +79,14 @@ def read_options(options: Mapping[str, Any]) -> Settings:
         weight_dtype=_choice("weight_dtype", _dtype_text(given("weight_dtype")), WEIGHT_DTYPES),
         threads=None if given("threads") is None else whole("threads", given("threads"), 1),
         layout=_choice("layout", given("layout"), LAYOUTS),
-        include_transfers=bool(given("include_transfers")),
+        include_transfers=bool(_switch("include_transfers", given("include_transfers"))),
         runtime=_choice("runtime", given("runtime"), RUNTIME_NAMES),
+        cuda_graph=_switch("cuda_graph", given("cuda_graph")),
         new_queue=_policy(given("policy")),
         placement=_placement(given("placement")),
         rules=_mapping("rules", given("rules"), _function),
         op_estimator=None if op_estimator is None else _function("op_estimator", op_estimator),
-        strict=bool(given("strict")),
+        strict=bool(_switch("strict", given("strict"))),
     )
 
 
@@ -106,6 +109,13 @@ def whole(place: str, size: object, least: int) -> int:
 
 def _choice(option: str, value: object, choices: Iterable[str]) -> str | None:
     return None if value is None else check_choice(option, value, choices)
+
+
+def _switch(option: str, value: object) -> bool | None:
+    """Any text would count as true, "false" included."""
+    if not isinstance(value, Integral | np.bool_ | None):
+        raise OptionError(f"{option} must be True or False, not {value!r:.60}.")
+    return None if value is None else bool(value)
 
 
 def _dtype_text(dtype: object) -> str | None:

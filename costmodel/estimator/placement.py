@@ -14,6 +14,9 @@ from costmodel.ir.step import Step, Value
 from costmodel.schedule.placement import Item, Placer
 from costmodel.timing.link import transfer_time
 
+#: What a caching allocator is taken to hold besides the live activations, before there is a schedule.
+_USUAL_SLACK = 0.2
+
 
 class Placement(NamedTuple):
     """Devices go by their place in the cluster. Both are empty on a single device."""
@@ -24,20 +27,42 @@ class Placement(NamedTuple):
     homes: dict[Value, int]
 
 
+def device_choices(
+    checked: CheckedGraph,
+    setups: Sequence[DeviceSetup],
+    placement: Mapping[str, str] | Literal["auto"] | None,
+) -> list[Sequence[DeviceSetup]]:
+    """The sets of devices to try, each in the order of their names, so that a cluster's own order is idle.
+
+    Placing node by node cannot see what fusion gains, so "auto" also tries each device alone.
+    """
+    if len(setups) == 1:
+        return [setups]
+    by_name = sorted(setups, key=lambda setup: setup.name)
+    named = {definition.device for definition in checked.definitions if definition.device}
+    if placement != "auto":
+        named.update((placement or {}).values())
+        return [[setup for setup in by_name if setup.name in named] or by_name]
+    alone = [[other for other in by_name if other is setup or other.name in named] for setup in by_name]
+    return [by_name, *(used for used in alone if len(used) < len(setups))]
+
+
 def place(
     checked: CheckedGraph,
     program: Program,
     cluster: Cluster | None,
     setups: Sequence[DeviceSetup],
-    placement: Mapping[str, str] | Literal["auto"] | None,
+    used: Sequence[DeviceSetup],
 ) -> Placement:
+    """Nodes that were given no device go to one of `used`."""
+    placement = setups[0].settings.placement
     if cluster is None:
         if isinstance(placement, Mapping):
             raise OptionError(f"placement needs a Cluster, but the device is {setups[0].name} alone.")
         return Placement({}, {})
     members = {setup.name: setup for setup in setups}
     places = {name: index for index, name in enumerate(members)}
-    steps, homes = _by_name(checked, program, cluster, members, placement)
+    steps, homes = _by_name(checked, program, cluster, members, [setup.name for setup in used], placement)
     return Placement(
         {s: places[name] for s, name in steps.items()}, {v: places[name] for v, name in homes.items()}
     )
@@ -48,6 +73,7 @@ def _by_name(
     program: Program,
     cluster: Cluster,
     members: Mapping[str, DeviceSetup],
+    used: Sequence[str],
     placement: Mapping[str, str] | Literal["auto"] | None,
 ) -> tuple[dict[Step, str], dict[Value, str]]:
     given = {} if placement is None or placement == "auto" else placement
@@ -78,7 +104,7 @@ def _by_name(
             f"{len(loose)} node(s) have no device in the cluster, the first being {loose[0]!r}. "
             'Name one in placement=, set the node\'s `device`, or use placement="auto".'
         )
-    return _automatic(program, steps, pinned, homes, cluster, members), homes
+    return _automatic(program, steps, pinned, homes, cluster, members, used), homes
 
 
 def _check_nodes(checked: CheckedGraph, program: Program, given: Mapping[str, str]) -> None:
@@ -102,6 +128,7 @@ def _automatic(
     homes: Mapping[Value, str],
     cluster: Cluster,
     members: Mapping[str, DeviceSetup],
+    used: Sequence[str],
 ) -> dict[Step, str]:
     """Judged by each node's own time, before any fusion."""
     stored = set(program.weights)
@@ -110,7 +137,7 @@ def _automatic(
     items: dict[Step, Item] = {}
     for step in steps:
         durations_s = {}
-        for name in [pinned[step]] if step in pinned else members:
+        for name in [pinned[step]] if step in pinned else used:
             target = members[name].target
             check_size(work := target.work(step.node))
             timing = timers[name].time(target.in_arithmetic_type(work))
@@ -132,8 +159,9 @@ def _automatic(
 
     def spare_bytes(name: str, weight_bytes: int, activation_bytes: int) -> float:
         device, runtime = members[name].device, members[name].runtime
-        reserve_bytes = runtime.reserve_bytes(device, activation_bytes)
-        return (device.memory_bytes or inf) - weight_bytes - activation_bytes - reserve_bytes
+        slack = 0.0 if runtime.allocator is None else runtime.allocator.slack or _USUAL_SLACK
+        needed_bytes = weight_bytes + activation_bytes * (1 + slack) + runtime.context_bytes(device)
+        return (device.usable_memory_bytes or inf) - needed_bytes
 
     Placer(transfer_s, spare_bytes, {value: {home: 0.0} for value, home in homes.items()}).place(
         list(items.values())

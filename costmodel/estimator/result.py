@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
+from costmodel.common.caveats import GUESSED_SIZES
 from costmodel.common.rendering import Reported, render
-from costmodel.estimator import result_rows
+from costmodel.estimator import confidence, result_rows
 from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.estimator.run import Run
 
@@ -30,9 +31,24 @@ _TABLES: dict[str, tuple[Any, Callable[[Run], Iterable[Any]]]] = {
 }
 #: Figures that are worked out on first use, and saved.
 _FIGURES = (
-    *("specs", "macs", "flops", "parameters", "weight_bytes", "peak_memory_bytes", "fits", "bottleneck"),
-    *("time_by_bound_s", "inaccurate_share", "inaccurate_nodes", "critical_path", "critical_path_s", "edges"),
+    *(
+        "interval_s",
+        "notes",
+        "specs",
+        "macs",
+        "flops",
+        "parameters",
+        "weight_bytes",
+        "peak_memory_bytes",
+        "fits",
+    ),
+    *("bottleneck", "time_by_bound_s", "inaccurate_share", "inaccurate_nodes", "critical_path"),
+    *("critical_path_s", "edges", "reserved_memory_bytes", "tf32"),
 )
+#: What a report may lack, as the first ones did.
+_OPTIONAL = dict.fromkeys(("cuda_graph", "reserved_memory_bytes", "tf32"))
+#: A driver's version, or another program on the device, moves the limit by about this much.
+_NEAR_THE_LIMIT = 0.05
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -43,15 +59,14 @@ class Estimate(KernelTables, Reported):
     name: str
     device_name: str
     latency_s: float
-    interval_s: tuple[float, float] | None
     runtime: str
     dtype: str | None
     weight_dtype: str | None
     layout: str | None
     threads: int | None
+    #: Whether the kernels are replayed as a CUDA graph. None: no GPU, or a report that does not say.
+    cuda_graph: bool | None
     dims: dict[str, int]
-    #: What else a reader should know, such as that the device is uncalibrated.
-    notes: tuple[str, ...]
     #: None in one read from a file, which comes with everything worked out.
     _scheduled: Run | None = None
     _rows: dict[str, list[Any]] = field(default_factory=dict)
@@ -60,6 +75,47 @@ class Estimate(KernelTables, Reported):
     def _run(self) -> Run:
         assert self._scheduled is not None
         return self._scheduled
+
+    @cached_property
+    def interval_s(self) -> tuple[float, float] | None:
+        return confidence.interval_s(self._run)
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What else a reader should know, such as that the device is uncalibrated."""
+        found = []
+        if guess := self.guessed_size:
+            found.append(f"This rests on a guessed size: {guess.detail}. To settle it: {guess.fix}.")
+        if self.near_memory_limit:
+            found.append(
+                f"Memory is within {_NEAR_THE_LIMIT:.0%} of the limit, so whether it fits may go either way."
+            )
+        return tuple(dict.fromkeys([*found, *confidence.notes(self._run)]))
+
+    @property
+    def guessed_size(self) -> result_rows.CaveatRow | None:
+        """Of the sizes that had to be guessed, the one that reaches the most nodes: the first to pin."""
+        guesses = [row for row in self.rows("caveats") if row.reason in GUESSED_SIZES]
+        return max(guesses, key=lambda row: len(row.nodes), default=None)
+
+    @cached_property
+    def tf32(self) -> str | None:
+        """Which float32 products ran in TF32: "all", "convolutions" (and recurrences) or "off"."""
+        return self._run.tf32
+
+    @cached_property
+    def reserved_memory_bytes(self) -> int | None:
+        """The peak with the allocator's slack. None only in a report that was saved without it."""
+        return max(self._run.reserved_bytes)
+
+    @property
+    def near_memory_limit(self) -> bool:
+        return any(
+            abs(row.peak_bytes + row.reserve_bytes - row.capacity_bytes)
+            <= _NEAR_THE_LIMIT * row.capacity_bytes
+            for row in self.rows("memory")
+            if row.capacity_bytes
+        )
 
     @cached_property
     def specs(self) -> dict[str, dict[str, Any]]:
@@ -182,8 +238,10 @@ class Estimate(KernelTables, Reported):
     def from_dict(cls, data: Mapping[str, Any]) -> Estimate:
         """The reverse of `to_dict`. Raises KeyError or TypeError where `data` is something else."""
         names = [entry.name for entry in fields(cls) if not entry.name.startswith("_")]
+        data = {**_OPTIONAL, **data}
         restored = cls(**{name: _tupled(data[name]) for name in names})
         vars(restored).update({name: data[name] for name in _FIGURES}, edges=list(_tupled(data["edges"])))
+        vars(restored).update(interval_s=_tupled(data["interval_s"]), notes=_tupled(data["notes"]))
         for table, (row_type, _) in _TABLES.items():
             restored._rows[table] = [
                 row_type(*(_tupled(row[column]) for column in row_type._fields)) for row in data[table]

@@ -92,10 +92,12 @@ class MemoryRow(NamedTuple):
     """One device."""
 
     name: str
+    #: What the driver offers.
     capacity_bytes: int | None
     weight_bytes: int
     activation_bytes: int
     peak_bytes: int
+    #: The runtime's context and its allocator's slack.
     reserve_bytes: int
     fits: bool | None
     #: When the activations are at their peak.

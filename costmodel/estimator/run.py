@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 
 from costmodel.common.cache import Cache
 from costmodel.common.caveats import Caveat
@@ -24,13 +25,16 @@ from costmodel.estimator.result_rows import (
 )
 from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
+from costmodel.hardware.cluster import Cluster
 from costmodel.ir.node import Node
 from costmodel.ir.patterns import is_conversion
 from costmodel.ir.program import Program
 from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import Shape
+from costmodel.ir.work import Kind
 from costmodel.ops.parameters import count_parameters
 from costmodel.schedule.liveness import Moment
+from costmodel.timing.model import TimeModel
 
 
 @dataclass(eq=False)
@@ -39,7 +43,9 @@ class Run:
     stored: Program
     lowered: Lowered
     setups: Sequence[DeviceSetup]
+    models: Sequence[TimeModel]
     order: Sequence[KernelTask]
+    cluster: Cluster | None
     cache: Cache
 
     def __post_init__(self) -> None:
@@ -193,15 +199,34 @@ class Run:
             yield LaneRow(name, kind, seconds, min(seconds / self.latency_s, 1.0) if self.latency_s else 0.0)
 
     def memory_rows(self) -> Iterator[MemoryRow]:
-        for setup, weights, peak in zip(
-            self.setups, self.lowered.weight_bytes, self._footprint.peaks, strict=True
-        ):
-            total, capacity = weights + peak.bytes, setup.device.memory_bytes
-            reserve = setup.runtime.reserve_bytes(setup.device, peak.bytes) if total else 0
-            fits = None if capacity is None else total + reserve <= capacity
-            yield MemoryRow(
-                setup.name, capacity, weights, peak.bytes, total, reserve, fits, self._time_s(peak.moment)
+        for device, setup in enumerate(self.setups):
+            weights, peak = self.lowered.weight_bytes[device], self._footprint.peaks[device]
+            total, capacity = weights + peak.bytes, setup.device.usable_memory_bytes
+            needed = self.reserved_bytes[device] + (setup.runtime.context_bytes(setup.device) if total else 0)
+            fits = None if capacity is None else needed <= capacity
+            peak_s = self._time_s(peak.moment)
+            yield MemoryRow(setup.name, capacity, weights, peak.bytes, total, needed - total, fits, peak_s)
+
+    @cached_property
+    def reserved_bytes(self) -> list[int]:
+        """By device: the weights, and all that the allocator holds for the activations."""
+        reserved = []
+        for device, (setup, weights) in enumerate(zip(self.setups, self.lowered.weight_bytes, strict=True)):
+            room = (
+                (setup.device.usable_memory_bytes or inf)
+                - setup.runtime.context_bytes(setup.device)
+                - weights
             )
+            reserved.append(weights + self._footprint.held_bytes(device, room))
+        return reserved
+
+    @property
+    def tf32(self) -> str:
+        """Which of the float32 products ran in TF32."""
+        types = {cost.work.dtype for cost in self.lowered.costs if cost.work.matrix_flops}
+        if "tf32" not in types:
+            return "off"
+        return "all" if any(Kind.GEMM in setup.target.tf32 for setup in self.setups) else "convolutions"
 
     @cached_property
     def pool_rows(self) -> list[PoolRow]:

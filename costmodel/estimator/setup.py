@@ -4,17 +4,22 @@ from math import log2
 from typing import Any
 
 from costmodel.common.cache import ByIdentity, Cache
+from costmodel.common.caveats import Caveat
 from costmodel.common.errors import LimitError
 from costmodel.estimator.options import Settings
 from costmodel.hardware.spec import Device
-from costmodel.ir.work import Work
+from costmodel.ir.node import Node, op_names
+from costmodel.ir.work import Kind, Work
 from costmodel.ops.costing import Costing
 from costmodel.runtimes.registry import default_runtime, runtime_named
-from costmodel.runtimes.runtime import Target
-from costmodel.timing.model import Conditions, Evidence, TimeModel, Timing
+from costmodel.runtimes.runtime import EVERY_KIND, Target, cannot_run
+from costmodel.timing.model import Conditions, Evidence, Host, TimeModel, Timing
 from costmodel.timing.registry import time_model
 
 _SIZES_AN_OCTAVE = 4
+_FIRST_WITH_TF32 = (8, 0)
+#: The host reads a value from the device, to learn a size or what to run next.
+_READ_BY_THE_HOST = op_names("Compress If Loop NonMaxSuppression NonZero Unique")
 
 
 class DeviceSetup:
@@ -23,7 +28,10 @@ class DeviceSetup:
         self.name = name
         self.device, self.settings, self.cache = device, settings, cache
         self.runtime = runtime_named(settings.runtime or default_runtime(device))
-        choices = (self.runtime.capabilities(device), settings.dtype, settings.layout)
+        #: Only a GPU with a host that launches its kernels has such graphs.
+        self.cuda_graph = bool(settings.cuda_graph and device.kind == "gpu" and self.runtime.host)
+        self.host = Host() if self.cuda_graph else self.runtime.host
+        choices = (self.runtime.capabilities(device), self._tf32_kinds(), settings.layout)
         #: Equal for the devices that run the same kernels.
         self.key = (self.runtime, costing.key, *choices)
         self.target: Target[Any] = Target(*choices, costing.work, cache.table("kernels", self.key))
@@ -38,6 +46,19 @@ class DeviceSetup:
     def evidence(self) -> Evidence:
         return self.runtime.evidence.get(self.device.kind, Evidence.NONE)
 
+    def missing_kernel(self, node: Node, work: Work) -> Caveat | None:
+        if self.cuda_graph and node.qualified_op in _READ_BY_THE_HOST:
+            return cannot_run(
+                f"a CUDA graph cannot capture {node.op}, which the host waits for", "cuda_graph=False"
+            )
+        return None if node.name else self.runtime.missing_kernel(node, work, self.device)
+
+    def _tf32_kinds(self) -> frozenset[Kind]:
+        if self.settings.dtype == "tf32":
+            return EVERY_KIND
+        has_tf32 = (self.device.cuda_capability or (0, 0)) >= _FIRST_WITH_TF32
+        return self.runtime.tf32 if has_tf32 and self.settings.dtype is None else frozenset()
+
 
 class Timer:
     """A device's time model, which times equal work once."""
@@ -45,7 +66,7 @@ class Timer:
     def __init__(self, setup: DeviceSetup, weight_bytes: int) -> None:
         device, runtime, settings = setup.device, setup.runtime, setup.settings
         conditions = Conditions(
-            runtime.host, runtime.names_cpu_kernels, settings.threads, _coarse(weight_bytes)
+            setup.host, runtime.names_cpu_kernels, settings.threads, _coarse(weight_bytes)
         )
         key = ("timing", device, conditions, ByIdentity(settings.op_estimator))
         self._timings = setup.cache.table(key)

@@ -42,7 +42,6 @@ def _timing(cost: Cost, setups: Sequence[DeviceSetup], timers: Sequence[Timer]) 
     if cost.elided:
         # The host still makes the call.
         return Timing(0.0, 0.0, 0.0, "none", timing.issue_s)
-    setup, node = setups[cost.device], cost.node
-    if node and not node.name and (missing := setup.runtime.missing_kernel(node, cost.work, setup.device)):
+    if cost.node and (missing := setups[cost.device].missing_kernel(cost.node, cost.work)):
         return timing._replace(caveats=(*timing.caveats, missing))
     return timing

@@ -29,7 +29,7 @@ def stored_behind(
 def weight_bytes_by_device(
     program: Program, devices: int, placed: Mapping[Step, int], homes: Mapping[Value, int]
 ) -> list[int]:
-    """A weight is on every device that reads it, unless it has a home. An unread one is on the first."""
+    """A weight is at its home, or else on every device that reads it. An unread one goes with step one."""
     stored = set(program.weights)
     held: list[set[Value]] = [set() for _ in range(devices)]
     seen: list[set[Value]] = [set() for _ in range(devices)]
@@ -39,7 +39,7 @@ def weight_bytes_by_device(
         )
     for value in stored.intersection(homes):
         held[homes[value]].add(value)
-    held[0] |= stored.difference(*held)
+    held[next(iter(placed.values()), 0)] |= stored.difference(*held)
     return [sum([value.tensor.bytes for value in values]) for values in held]
 
 

@@ -1,6 +1,7 @@
 """Several devices, and the links between them."""
 
 from collections.abc import Mapping
+from itertools import combinations
 from math import inf
 from numbers import Real
 from typing import NamedTuple
@@ -9,8 +10,13 @@ from costmodel.common.errors import DeviceError, suggest
 from costmodel.hardware.catalog import DeviceLike, device
 from costmodel.hardware.spec import Device
 
+
+class _Unstated(float):
+    """A default that can be told from the same number given."""
+
+
 #: One way over PCIe 4.0 x16, and about what starting a copy over it takes.
-DEFAULT_LINK_GB_S = 25.0
+DEFAULT_LINK_GB_S = _Unstated(25.0)
 DEFAULT_LINK_LATENCY_S = 1e-5
 
 #: A pair's GB/s; its (GB/s, seconds); or a mapping with `link_gb_s`, `link_latency_s` or both.
@@ -27,8 +33,9 @@ class Link(NamedTuple):
 class Cluster:
     """Named devices with a link for each ordered pair.
 
-    `links` overrides the common link for some pairs: `{("a", "b"): (450, 2e-6)}`. An entry serves both
-    directions unless the reverse pair has its own.
+    Without `link_gb_s`, a pair has the slower of its specs' host links. `links` overrides the common link for
+    some pairs: `{("a", "b"): (450, 2e-6)}`. An entry serves both directions
+    unless the reverse pair has its own.
     """
 
     def __init__(
@@ -50,7 +57,25 @@ class Cluster:
     def link(self, source: str, target: str) -> Link:
         """What carries a tensor from `source` to `target`."""
         self._pair((source, target))
-        return self._links.get((source, target)) or self._links.get((target, source)) or self._common_link
+        return (
+            self._links.get((source, target))
+            or self._links.get((target, source))
+            or self._usual_link((source, target))
+        )
+
+    def assumed_pairs(self) -> list[tuple[str, str]]:
+        """The pairs whose link's rate neither the cluster nor a spec gives."""
+        pairs = combinations(self.devices, 2) if isinstance(self._common["link_gb_s"], _Unstated) else ()
+        stated = {frozenset(pair) for pair in self._links}
+        return [pair for pair in pairs if frozenset(pair) not in stated and not self._host_links_gb_s(pair)]
+
+    def _usual_link(self, pair: tuple[str, str]) -> Link:
+        if isinstance(self._common["link_gb_s"], _Unstated) and (rates := self._host_links_gb_s(pair)):
+            return self._common_link._replace(bytes_per_s=min(rates) * 1e9)
+        return self._common_link
+
+    def _host_links_gb_s(self, pair: tuple[str, str]) -> list[float]:
+        return [rate for name in pair if (rate := self.devices[name].host_link_gb_s)]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Cluster) and self._identity() == other._identity()
@@ -62,7 +87,12 @@ class Cluster:
         return f"Cluster({ {name: spec.name for name, spec in self.devices.items()} })"
 
     def _identity(self) -> tuple[object, ...]:
-        return tuple(self.devices.items()), self._common_link, frozenset(self._links.items())
+        return (
+            tuple(self.devices.items()),
+            self._common_link,
+            type(self._common["link_gb_s"]) is _Unstated,
+            frozenset(self._links.items()),
+        )
 
     def _pair(self, pair: tuple[str, str]) -> tuple[str, str]:
         if not isinstance(pair, tuple) or len(pair) != 2 or pair[0] == pair[1]:
@@ -82,7 +112,8 @@ class Cluster:
         for key in given:
             if key not in self._common:
                 raise DeviceError(f"Link {pair}: unknown key {key!r}. {suggest(key, self._common)}")
-        return _checked_link(f"Link {pair}", **(self._common | given))
+        usual = self._common | {"link_gb_s": self._usual_link(pair).bytes_per_s / 1e9}
+        return _checked_link(f"Link {pair}", **(usual | given))
 
 
 def _member(name: object, spec: DeviceLike) -> Device:

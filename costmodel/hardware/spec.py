@@ -28,6 +28,8 @@ from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.hardware.spec_file import describe, read_toml
 
 FORMAT = 1
+#: About what the catalog's NVIDIA cards offer. Inline error correction keeps a sixteenth.
+_USUALLY_USABLE, _USABLE_WITH_INLINE_ECC = 0.99, 0.92
 
 _PEAK_SPELLINGS = {
     "fp64": "float64",
@@ -89,6 +91,8 @@ class Device(BaseModel, Displayed):
     l2_mib: Positive | None = None
     l3_mib: Positive | None = None
     memory_gib: Positive | None = None
+    #: The part of `memory_gib` that the driver offers to programs. None: what is usual for such a device.
+    usable_memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
     memory_bandwidth_gb_s: Positive
     #: Each way. None: the device shares the host's memory.
     host_link_gb_s: Positive | None = None
@@ -164,6 +168,16 @@ class Device(BaseModel, Displayed):
     @property
     def memory_bytes(self) -> int | None:
         return None if self.memory_gib is None else round(self.memory_gib * 2**30)
+
+    @property
+    def usable_memory_bytes(self) -> int | None:
+        if self.memory_gib is None:
+            return None
+        share = self.usable_memory_share
+        # A size that is not whole was read from the driver, as `calibrate` does.
+        if share is None and self.cuda_capability and self.memory_gib.is_integer():
+            share = _USABLE_WITH_INLINE_ECC if self.inline_ecc else _USUALLY_USABLE
+        return round(self.memory_gib * 2**30 * (share or 1.0))
 
     @property
     def bandwidth_bytes_s(self) -> float:

@@ -1,12 +1,11 @@
 """PyTorch's autocast on CUDA, after the operator lists in its ATen/autocast_mode.h."""
 
-from dataclasses import dataclass
-
 from costmodel.ir.node import op_names
 from costmodel.ir.program import Program
 from costmodel.ir.step import Step, Value
 from costmodel.passes.composites import LINEAR
 from costmodel.passes.retyping import Operands, Plan
+from costmodel.passes.spellings import composites_in
 
 #: Autocast leaves float64 alone.
 _ELIGIBLE = frozenset({"float32", "float16", "bfloat16"})
@@ -44,13 +43,15 @@ _FOLLOWS = dict.fromkeys(
 _AS_WRITTEN = frozenset({"Cast", "Opaque", "Loop", "Scan", "DequantizeLinear"})
 
 
-@dataclass(frozen=True)
 class Autocast:
     """Weights and inputs stay as stored; each operator's list decides what is cast for it."""
 
-    program: Program
-    half: str
-    stored: None = None
+    stored = None
+
+    def __init__(self, program: Program, half: str) -> None:
+        self.half = half
+        # The export splits `linear` into a product and an Add, but autocast saw one call.
+        self._bias_additions = {steps[-1] for steps in composites_in(program, LINEAR)}
 
     def plan(self, step: Step, operands: Operands) -> Plan:
         op = step.node.op
@@ -58,7 +59,7 @@ class Autocast:
         floats = {slot: dtype for slot, dtype in types.items() if dtype in _ELIGIBLE}
         if not floats or op in _AS_WRITTEN or "float64" in types.values():
             return Plan(None)
-        if op in _LOWER or (op == "Add" and self._adds_linear_bias(step)):
+        if op in _LOWER or step in self._bias_additions:
             return _cast_all(floats, self.half)
         if op in _WIDENING or (op in _WIDENING_FLOAT16 and floats.get(0) == "float16"):
             return Plan("float32")
@@ -70,10 +71,6 @@ class Autocast:
             return Plan(floats.get(_FOLLOWS[op]))
         widest = _promoted(floats, operands)
         return _cast_all(floats, widest) if op in _WIDEST else Plan(widest)
-
-    def _adds_linear_bias(self, add: Step) -> bool:
-        """The export splits `linear` into MatMul and Add, but autocast saw one call."""
-        return LINEAR.at(self.program, add, closed=False) is not None
 
 
 def _cast_all(floats: dict[int, str], dtype: str) -> Plan:

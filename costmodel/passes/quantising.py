@@ -9,6 +9,7 @@ from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import BITS, FLOATS
 from costmodel.passes.composites import ATTENTION, DEQUANTIZE
 from costmodel.passes.retyping import Operands, Plan, Storage
+from costmodel.passes.spellings import composites_in
 
 
 class Format(NamedTuple):
@@ -41,10 +42,8 @@ class Quantised:
 
     def __init__(self, program: Program, narrow: str, stored: str) -> None:
         self._program, self.narrow, self.stored = program, narrow, stored
-        ends = program.steps_of(*ATTENTION.ends) if program.has(ATTENTION.needs) else ()
-        found = filter(None, (ATTENTION.at(program, last, closed=False) for last in ends))
         # These stay in floats, as quantisation tools leave them, so that runtimes can still fuse them.
-        self._attention = {step for attention in found for step in attention.steps}
+        self._attention = {step for steps in composites_in(program, ATTENTION) for step in steps}
 
     def plan(self, step: Step, operands: Operands) -> Plan:
         if step in self._attention or not _can_quantise(self._program, step):

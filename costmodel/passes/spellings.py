@@ -1,9 +1,21 @@
 """One spelling for what can be written in several ways, for the runtimes that do not tell them apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from costmodel.ir.program import Program, rewrite
 from costmodel.ir.step import Step, Value, derived
+from costmodel.passes.composites import Composite
+
+
+def composites_in(program: Program, composite: Composite) -> Iterator[list[Step]]:
+    """The steps of each place where `program` has the composite in any spelling. It stays as it is."""
+    view = program
+    if program.has("Einsum"):
+        view = program.region(program.steps, program.kept)
+        einsum_as_matmul(view)
+    for last in view.steps_of(*composite.ends) if view.has(composite.needs) else ():
+        if found := composite.at(view, last, closed=False):
+            yield [source for step in found.steps for source in step.sources()]
 
 
 @rewrite("Einsum")

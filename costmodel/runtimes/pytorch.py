@@ -3,16 +3,19 @@
 from dataclasses import replace
 from functools import partial
 
+from costmodel.common.caveats import Caveat
+from costmodel.hardware.spec import Device
+from costmodel.ir.node import Node
 from costmodel.ir.patterns import Match
 from costmodel.ir.program import Program
-from costmodel.ir.work import Conv, Trait
+from costmodel.ir.work import Conv, Kind, Trait, Work
 from costmodel.passes.composites import is_decomposed_sdpa
 from costmodel.passes.spellings import einsum_as_matmul
 from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import Style
 from costmodel.runtimes.gpu.fusion import can_generate, fuse_kernels, joins_generated, work_of
 from costmodel.runtimes.gpu.layout import lay_out
-from costmodel.runtimes.runtime import Allocator, Runtime, Target, gpu_only_notes
+from costmodel.runtimes.runtime import Allocator, Runtime, Target, cannot_run, gpu_only_notes, needs_cuda
 from costmodel.timing.model import Evidence, Host
 
 #: Inductor leaves the layout alone in a graph with this many operators for each convolution.
@@ -40,7 +43,7 @@ def _lower_compiled(program: Program, target: Target[None]) -> None:
 def _inductor_fuses_attention(program: Program, target: Target[None], found: Match) -> bool:
     """Its patterns want the scores scaled straight after the product, and skip true float32."""
     scores = found.step("main")
-    narrow = scores.input(0).tensor.dtype != "float32" or target.dtype == "tf32"
+    narrow = scores.input(0).tensor.dtype != "float32" or Kind.GEMM in target.tf32
     scaled = found.steps[0] is scores and program.sole_reader(scores.output, "Div", "Mul") is not None
     return is_decomposed_sdpa(found) or (narrow and scaled and all(s.op != "Where" for s in found.steps))
 
@@ -62,14 +65,30 @@ def _expected_gain(conv: Conv) -> float:
     return 0.725 if 2 * conv.out_channels <= depth and conv.kernel[0] > 1 else 0.823
 
 
+def _missing_kernel(node: Node, work: Work, device: Device) -> Caveat | None:
+    if device.kind == "gpu" and work.kind is Kind.CONV and work.dtype.startswith(("int8", "float8")):
+        return cannot_run(
+            "PyTorch has no 8-bit convolution on a GPU", "dtype='float16', or runtime='tensorrt'"
+        )
+    return None
+
+
+def _missing_compiled_kernel(node: Node, work: Work, device: Device) -> Caveat | None:
+    """Inductor writes its kernels in Triton."""
+    too_old = needs_cuda("torch.compile", device, (7, 0)) if device.cuda_capability else None
+    return too_old or _missing_kernel(node, work, device)
+
+
 EAGER = Runtime(
     "pytorch",
     _lower_eager,
     capabilities=lambda device: None,
+    # torch.backends.cudnn.allow_tf32 is on, and torch.backends.cuda.matmul.allow_tf32 off.
+    tf32=frozenset({Kind.CONV, Kind.RECURRENT}),
     host=Host(issue_share=1.0, interprets=True),
-    # The caching allocator's blocks are rounded up, and kept when they are freed.
-    allocator=Allocator(slack=0.2),
+    allocator=Allocator(slack=None, overwriting=frozenset()),
     evidence={"gpu": Evidence.MODELS},
+    missing_kernel=_missing_kernel,
     notes=partial(gpu_only_notes, "pytorch"),
 )
 COMPILED = replace(
@@ -77,5 +96,7 @@ COMPILED = replace(
     name="pytorch-compile",
     lower=_lower_compiled,
     host=Host(issue_share=0.8, guards=True),
+    allocator=Allocator(slack=None),
+    missing_kernel=_missing_compiled_kernel,
     notes=partial(gpu_only_notes, "pytorch-compile"),
 )

@@ -1,32 +1,56 @@
-"""A TensorRT engine replayed as a CUDA graph: folded weights, fused epilogues, and no host in the way."""
+"""A TensorRT engine: folded weights, fused epilogues, and launches that were worked out ahead."""
 
 from collections import Counter
 
+from costmodel.common.caveats import Caveat
 from costmodel.hardware.spec import Device
+from costmodel.ir.node import MICROSOFT, Node, op_names
 from costmodel.ir.patterns import Match
 from costmodel.ir.program import Program, rewrite
-from costmodel.ir.step import PINNED, Step, Value
+from costmodel.ir.step import PINNED, Step, Value, made_constant
 from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.passes.composites import DEQUANTIZE, QUANTIZE, integers_behind
+from costmodel.passes.folding import fold_and_quantise_weights
 from costmodel.passes.spellings import einsum_as_matmul
 from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import VIEW, Style
 from costmodel.runtimes.gpu.fusion import Group, can_generate, fuse_kernels, joins_generated, work_of
 from costmodel.runtimes.gpu.layout import lay_out
-from costmodel.runtimes.runtime import Allocator, Runtime, Target, gpu_only_notes
-from costmodel.timing.model import Evidence, Host
+from costmodel.runtimes.runtime import (
+    EVERY_KIND,
+    Allocator,
+    Runtime,
+    Target,
+    cannot_run,
+    gpu_only_notes,
+    needs_cuda,
+)
+from costmodel.timing.model import Host
 
 #: Its capability: the card has tensor cores.
 Builder = Target[bool]
 _PRODUCTS = (Kind.CONV, Kind.GEMM)
+_FIRST_CAPABILITY = (7, 5)
+#: From the operator table of onnx-tensorrt for TensorRT 10.15. onnxruntime's own operators are absent too.
+_UNSUPPORTED = op_names(
+    """AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress
+    ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear ImageDecoder MatMulInteger MaxRoiPool
+    MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss Optional OptionalGetElement
+    OptionalHasElement QLinearConv QLinearMatMul RegexFullMatch SequenceAt SequenceConstruct SequenceEmpty
+    SequenceErase SequenceInsert SequenceLength SequenceMap SimplifiedLayerNormalization
+    SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer StringSplit TfIdfVectorizer
+    Unique"""
+)
 
 
 def _lower(program: Program, target: Builder) -> None:
     def fuses_attention(found: Match) -> bool:
         return found.step("main").input(0).tensor.dtype != "float32" and target.capabilities
 
+    _pin_unsupported(program)
     einsum_as_matmul(program)
+    _read_integers(program)
     fuse_calls(program, target, fuses_attention)
     _choose_precisions(program, target)
     lay_out(program, target, _style(program, target))
@@ -39,13 +63,39 @@ def _lower(program: Program, target: Builder) -> None:
     fuse_kernels(program, target, _joins_epilogue, library_kinds=(Kind.NORM, Kind.SOFTMAX))
 
 
+def _is_unsupported(op: str) -> bool:
+    return op in _UNSUPPORTED or op.startswith(MICROSOFT)
+
+
+def _pin_unsupported(program: Program) -> None:
+    """Each stays a kernel of its own, to be marked."""
+    for step in program.steps:
+        if _is_unsupported(step.op):
+            program.pin(step)
+
+
+@rewrite("Conv", "ConvTranspose", "MatMul", "Gemm")
+def _read_integers(program: Program, product: Step) -> None:
+    """A product with quantised weights reads them as they are stored, and its activations too if they are."""
+    weights = product.input(1)
+    integers = integers_behind(program, weights) if weights.tensor.constant else None
+    if integers is None or BITS[integers.tensor.dtype] >= BITS[weights.tensor.dtype]:
+        return
+    program.set_input(product, 1, made_constant(integers.name, integers.tensor.dtype, weights.tensor.shape))
+    if dequantize := program.producer(product.input(0), DEQUANTIZE):
+        program.set_input(product, 0, dequantize.input(0))
+        program.release(dequantize, product)
+
+
 def _choose_precisions(program: Program, target: Builder) -> None:
-    """A product runs in the type that its operands were dequantised from."""
+    """A product runs in the type that its operands were dequantised from, behind views too."""
     for step in program.steps:
         if step.op == PINNED or (work := target.work_of(step)).kind not in _PRODUCTS:
             continue
         left, right = (integers_behind(program, step.optional(slot)) for slot in (0, 1))
-        if right and BITS[right.tensor.dtype] < BITS[work.dtype]:
+        if left and work.weight_dtype and BITS[work.weight_dtype] == BITS[left.tensor.dtype]:
+            work = work._replace(dtype=left.tensor.dtype, weight_dtype=None)
+        elif right and BITS[right.tensor.dtype] < BITS[work.dtype]:
             saved = work.reads[1] - right.tensor.bytes
             work = work._replace(
                 reads=(work.reads[0], right.tensor.bytes, *work.reads[2:]),
@@ -59,12 +109,12 @@ def _choose_precisions(program: Program, target: Builder) -> None:
 def _style(program: Program, target: Builder) -> Style:
     """Tensor cores run channels last. A lone convolution is the bare kernel, with no reformatting."""
     images = [step.input(0) for step in program.steps if "Conv" in step.op]
-    narrow = target.dtype == "tf32" or any(
+    narrow = Kind.CONV in target.tf32 or any(
         image.tensor.dtype != "float32" or integers_behind(program, image) for image in images
     )
     asked = target.layout == "channels_last"
     channels_last = asked or (narrow and target.capabilities)
-    return Style(channels_last, asked or (channels_last and len(images) == 1), separate_bias=False)
+    return Style(channels_last, asked or (channels_last and len(images) == 1), engine=True)
 
 
 @rewrite(DEQUANTIZE, "Cast")
@@ -121,6 +171,18 @@ def _joins_epilogue(group: Group, step: Step) -> bool:
     )
 
 
+def _missing_kernel(node: Node, work: Work, device: Device) -> Caveat | None:
+    if cause := needs_cuda("Current TensorRT", device, _FIRST_CAPABILITY):
+        return cause
+    if _is_unsupported(node.qualified_op):
+        return cannot_run(
+            f"TensorRT cannot build {node.op}", "export it in standard or Q/DQ form, or another runtime="
+        )
+    if work.gemms and any(operand and operand.dtype == "uint8" for operand in node.inputs[:2]):
+        return cannot_run("TensorRT multiplies only signed bytes", "quantise symmetrically, to int8")
+    return None
+
+
 def _notes(device: Device) -> tuple[str, ...]:
     if device.kind == "gpu" and device.compute_capability and not device.cuda_capability:
         return (f"TensorRT does not run on {device.name}: this prices an engine with the same fusions.",)
@@ -131,9 +193,11 @@ TENSORRT = Runtime(
     "tensorrt",
     _lower,
     capabilities=lambda device: device.has_tensor_cores,
-    host=Host(),
+    load=fold_and_quantise_weights,
+    tf32=EVERY_KIND,
+    host=Host(issue_share=0.8, prepared=True),
     # An engine plans its activations' addresses ahead, which leaves few gaps.
     allocator=Allocator(slack=0.05),
-    evidence={"gpu": Evidence.KERNELS},
+    missing_kernel=_missing_kernel,
     notes=_notes,
 )

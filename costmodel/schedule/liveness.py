@@ -39,7 +39,7 @@ class PoolUse(NamedTuple):
     bytes: int
 
 
-def _events(buffers: Sequence[Buffer]) -> list[tuple[Moment, bool, int]]:
+def events(buffers: Sequence[Buffer]) -> list[tuple[Moment, bool, int]]:
     """(moment, whether it is a death, the buffer's index): at one moment, births come first."""
     births = [(buffer.born, False, index) for index, buffer in enumerate(buffers)]
     deaths = [(buffer.dies, True, index) for index, buffer in enumerate(buffers)]
@@ -49,7 +49,7 @@ def _events(buffers: Sequence[Buffer]) -> list[tuple[Moment, bool, int]]:
 def peak_of(buffers: Sequence[Buffer]) -> Peak:
     """A kernel's operands and results are live together."""
     live_bytes, peak_bytes, peak_moment = 0, 0, 0
-    for moment, is_death, index in _events(buffers):
+    for moment, is_death, index in events(buffers):
         live_bytes += -buffers[index].bytes if is_death else buffers[index].bytes
         if live_bytes > peak_bytes:
             peak_bytes, peak_moment = live_bytes, moment
@@ -62,7 +62,7 @@ def pool(buffers: Sequence[Buffer]) -> PoolUse:
     block_bytes: list[int] = []
     free_sizes: list[int] = []
     free_blocks: dict[int, list[int]] = {}
-    for _, is_death, index in _events(pooled):
+    for _, is_death, index in events(pooled):
         buffer = pooled[index]
         if is_death and buffer.block is not None:
             size = block_bytes[buffer.block]

@@ -14,6 +14,8 @@ class Host(NamedTuple):
     issue_share: float = 0.0
     #: It interprets every call, so that a view costs time too, and so does each kernel of a CPU.
     interprets: bool = False
+    #: It has worked out every launch ahead, so that each takes it no longer than a pointwise kernel's.
+    prepared: bool = False
     #: Each run first passes the guards of a compiled function.
     guards: bool = False
 

@@ -41,7 +41,7 @@ def test_the_graph_of_the_manual():
     assert (est.parameters, est.weight_bytes, est.fits) == (1024 * 4096, 2 * 1024 * 4096, True)
     assert tuple(est.tensors.loc["mm"]) == ((8, 4096), "float16", 8 * 4096 * 2)
     assert set(est.nodes.index) == set(g)
-    assert est.interval_s[0] < est.latency_s < est.interval_s[1]
+    assert est.interval_s is None and not est.inaccurate_nodes
 
 
 def test_an_unbound_dimension_counts_as_one_and_marks_what_follows():

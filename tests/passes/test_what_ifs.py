@@ -105,7 +105,7 @@ def test_a_quantised_model_is_not_quantised_again():
 def test_narrower_types_speed_up_a_large_product(runtime):
     times = [
         costmodel.estimate(layer(rows=1 << 16), "h100-sxm", runtime=runtime, dtype=dtype).latency_s
-        for dtype in (None, "tf32", "float16")
+        for dtype in ("float32", "tf32", "float16")
     ]
     assert times[0] > times[1] > times[2]
 

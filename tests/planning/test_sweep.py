@@ -31,6 +31,7 @@ def test_prices_give_a_cost_and_a_front_that_nothing_beats():
     assert first.cost_per_million == pytest.approx(0.5 / 3600 * 1e6 * first.latency_s)
     for row in table.itertuples():
         better = (table.latency_s < row.latency_s) & (table.cost_per_million <= row.cost_per_million)
+        better |= (table.latency_s == row.latency_s) & (table.cost_per_million < row.cost_per_million)
         assert row.pareto != better.any()
 
 

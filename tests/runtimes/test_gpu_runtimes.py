@@ -49,12 +49,18 @@ def test_half_precision_convolutions_gain_from_channels_last():
     assert last.query("op == 'Conv'")["time_s"].sum() < first.query("op == 'Conv'")["time_s"].sum()
 
 
-def test_a_small_batch_waits_for_the_host_unless_it_is_a_cuda_graph():
-    eager, engine = (costmodel.estimate("resnet50", "h100-sxm", runtime=r) for r in ("pytorch", "tensorrt"))
-    assert eager.bottleneck == "launch" and "h100-sxm:host" in eager.lanes.index
-    assert any("depends on your CPU" in note for note in eager.notes)
-    assert eager.interval_s[1] > 1.5 * eager.latency_s
-    assert engine.latency_s < eager.latency_s and list(engine.lanes.index) == ["h100-sxm"]
+@pytest.mark.parametrize("runtime", ["pytorch", "pytorch-compile", "onnxruntime", "tensorrt"])
+def test_a_small_batch_waits_for_the_host_unless_it_is_a_cuda_graph(runtime):
+    options = {"runtime": runtime, "dtype": "float16"}
+    launched = costmodel.estimate("mobilenet_v2", "h100-sxm", **options)
+    replayed = costmodel.estimate("mobilenet_v2", "h100-sxm", cuda_graph=True, **options)
+    assert launched.bottleneck == "launch" and "h100-sxm:host" in launched.lanes.index
+    assert replayed.latency_s < launched.latency_s and list(replayed.lanes.index) == ["h100-sxm"]
+    assert (launched.cuda_graph, replayed.cuda_graph) == (False, True)
+
+
+def test_waiting_for_the_host_is_noted():
+    assert any("depends on your CPU" in note for note in costmodel.estimate("resnet50", "h100-sxm").notes)
 
 
 def test_the_cuda_provider_says_that_it_is_not_validated():

@@ -21,6 +21,9 @@ def as_measured(row: KernelTiming) -> Measured:
     graph = graph_of(row.shape, _STORED_AS.get(row.dtype, row.dtype))
     dtype = row.dtype if row.dtype in _STORED_AS else None
     options: Options = {"runtime": row.runtime, "dtype": dtype, "layout": row.layout or None}
+    if row.runtime == "tensorrt":
+        # It stands for any library's bare kernel, whose host we know nothing of.
+        options["cuda_graph"] = True
     return Measured(graph, options, row.timing, row.latency_s)
 
 

@@ -17,8 +17,15 @@ class Style(NamedTuple):
     #: Convolutions run channels last whatever their input; the images that come in already are.
     channels_last: bool
     inputs_channels_last: bool
-    #: Libraries' kernels add no bias unless PyTorch's own dispatch finds one that does.
-    separate_bias: bool = True
+    #: An engine that was built ahead adds each bias in its product, has scales fixed by calibration, and
+    #: runs a 1-D convolution as a 2-D one. PyTorch's dispatcher does none of that.
+    engine: bool = False
+
+    def may_be_channels_last(self, shape: Shape) -> bool:
+        return len(shape) in (4, 5) or (self.engine and len(shape) == 3)
+
+    def is_channels_last(self, image: "Operand") -> bool:
+        return self.may_be_channels_last(image.shape) and layouts.is_channels_last(image.shape, image.strides)
 
 
 class Operand(NamedTuple):
@@ -64,14 +71,16 @@ def dispatch(node: Node, work: Work, operands: Operands, result: Tensor, style: 
         case Kind.ATTENTION if len(result.shape) == 4:
             # The fused kernels write [batch, position, head, size], so merging the heads is free.
             return Dispatch(work, (layouts.dense(result.shape, (0, 2, 1, 3)),))
-        case Kind.ELEMENTWISE if node.op == "QuantizeLinear" and result.dtype.startswith("float8"):
+        case Kind.ELEMENTWISE if (
+            node.op == "QuantizeLinear" and "float8" in result.dtype and not style.engine
+        ):
             return Dispatch(work.with_traits(Trait.ROW_SCALED)._replace(row=prod(result.shape[-1:])))
         case Kind.ELEMENTWISE if Trait.PER_CHANNEL not in work.traits:
             return _pointwise(work, [operand for operand in operands if operand], result)
         case Kind.NORM | Kind.SOFTMAX:
             return Dispatch(work, (), _copies(0, first, layouts.contiguous(first.shape)))
         case Kind.ELEMENTWISE | Kind.POOL | Kind.RESIZE | Kind.COPY:
-            return _in_own_format(work, operands, first, result)
+            return _in_own_format(work, operands, first, result, style)
     return Dispatch(work)
 
 
@@ -113,11 +122,11 @@ def _pointwise(work: Work, operands: Sequence[Operand], result: Tensor) -> Dispa
     return Dispatch(work, (strides,))
 
 
-def _in_own_format(work: Work, operands: Operands, first: Operand, result: Tensor) -> Dispatch:
+def _in_own_format(work: Work, operands: Operands, first: Operand, result: Tensor, style: Style) -> Dispatch:
     """BatchNorm, pools, resizing, padding and concatenation keep channels last."""
     if len(result.shape) != len(first.shape):
         return Dispatch(work)
-    last = layouts.is_channels_last(first.shape, first.strides)
+    last = style.is_channels_last(first)
     layout = layouts.channels_last if last else layouts.contiguous
     if last:
         work = work.with_traits(Trait.CHANNELS_LAST)
@@ -153,14 +162,14 @@ def _without_bias(work: Work, result: Tensor) -> tuple[Work, Work]:
 def _convolution(work: Work, operands: Operands, image: Operand, result: Tensor, style: Style) -> Dispatch:
     if Trait.CHANNELS_LAST in work.traits or work.conv is None:
         return Dispatch(work)
-    last = style.channels_last or layouts.is_channels_last(image.shape, image.strides)
+    last = (style.channels_last and style.may_be_channels_last(image.shape)) or style.is_channels_last(image)
     layout = layouts.channels_last if last else layouts.contiguous
     if last:
         work = work.with_traits(Trait.CHANNELS_LAST)
     bias = None
     assert work.conv
     own_depthwise_kernel = not last and 1 < work.conv.groups == work.conv.in_channels
-    if style.separate_bias and Trait.BIAS in work.traits and len(operands) == 3 and not own_depthwise_kernel:
+    if not style.engine and Trait.BIAS in work.traits and len(operands) == 3 and not own_depthwise_kernel:
         work, bias = _without_bias(work, result)
     return Dispatch(work, (layout(result.shape),), _copies(0, image, layout(image.shape)), bias)
 
@@ -177,7 +186,7 @@ def _product(
         for slot, operand in enumerate(operands[:2])
         if operand and not layouts.suits_gemm(operand.shape, operand.strides)
     )
-    if style.separate_bias and node.op == "Linear" and len(operands) == 3 and not flattens:
+    if not style.engine and node.op == "Linear" and len(operands) == 3 and not flattens:
         product, bias = _without_bias(work, result)
         return Dispatch(product, (), copies, bias)
     return Dispatch(work, (), copies)

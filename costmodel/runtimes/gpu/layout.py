@@ -35,7 +35,10 @@ def _dispatch(step: Step, work: Work, known: dict[Value | None, Strides], style:
     def strides_of(value: Value) -> Strides:
         if value in known:
             return known[value]
-        is_image = len(value.tensor.shape) in (4, 5) and not value.tensor.constant
+        # Three axes are an image only to the kernels that take them for one.
+        rank = len(value.tensor.shape)
+        is_image = style.may_be_channels_last(value.tensor.shape) and (rank > 3 or bool(work.conv))
+        is_image = is_image and not value.tensor.constant
         return (channels_last if is_image and style.inputs_channels_last else contiguous)(value.tensor.shape)
 
     if not step.outputs:

@@ -42,7 +42,7 @@ def innermost(shape: Shape, strides: Strides) -> int | None:
 
 
 def is_channels_last(shape: Shape, strides: Strides) -> bool:
-    return len(shape) in (4, 5) and innermost(shape, strides) == 1 and prod(shape[2:]) > 1
+    return innermost(shape, strides) == 1 and prod(shape[2:]) > 1
 
 
 def reshaped(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:

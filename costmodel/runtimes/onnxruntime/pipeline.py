@@ -4,7 +4,9 @@ Each family's file ends with its own lists, so a new fusion joins one of those.
 """
 
 from costmodel.hardware.spec import Device
+from costmodel.ir.node import op_names
 from costmodel.ir.program import Program, in_turn
+from costmodel.passes.folding import fold_and_quantise_weights
 from costmodel.runtimes.onnxruntime import (
     activation_fusions,
     attention_fusions,
@@ -26,8 +28,14 @@ from costmodel.runtimes.onnxruntime.nhwc import use_channels_last
 from costmodel.runtimes.onnxruntime.providers import Provider, missing_kernel, provider_of
 from costmodel.runtimes.onnxruntime.splits import fuse_space_to_depth, merge_into_splits
 from costmodel.runtimes.onnxruntime.transposes import push_transposes
-from costmodel.runtimes.runtime import Allocator, Runtime, Target
+from costmodel.runtimes.runtime import EVERY_KIND, Allocator, Runtime, Target
 from costmodel.timing.model import Evidence, Host
+
+#: The activations, whose kernels are registered with MayInplace.
+_MAY_OVERWRITE = op_names(
+    """Celu Clip Elu Gelu HardSigmoid LeakyRelu QuickGelu Relu Selu Shrink Sigmoid Softplus Softsign Tanh
+    ThresholdedRelu"""
+)
 
 _load = in_turn(loading.ON_LOADING, pad_stored_reorder, qdq_pairs.ON_LOADING)
 _optimise_basic = in_turn(
@@ -109,9 +117,12 @@ ONNXRUNTIME = Runtime(
     "onnxruntime",
     _lower,
     capabilities=provider_of,
+    load=fold_and_quantise_weights,
+    # The CUDA provider's use_tf32 is on.
+    tf32=EVERY_KIND,
     host=Host(issue_share=0.5),
     # The arena doubles each time it grows, so it may hold as much again as the activations need.
-    allocator=Allocator(slack=1.0),
+    allocator=Allocator(slack=1.0, overwriting=_MAY_OVERWRITE),
     names_cpu_kernels=True,
     evidence={"cpu": Evidence.MODELS},
     missing_kernel=missing_kernel,

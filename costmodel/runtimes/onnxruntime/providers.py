@@ -7,6 +7,7 @@ from costmodel.hardware.spec import Device
 from costmodel.ir.node import Node
 from costmodel.ir.work import Work
 from costmodel.ops.counting import contrib
+from costmodel.runtimes.runtime import needs_cuda
 
 _ARM_FEATURES = frozenset({"neon", "sve", "sve2"})
 _CPU_ONLY = frozenset(
@@ -39,6 +40,8 @@ def provider_of(device: Device) -> Provider:
 
 def missing_kernel(node: Node, work: Work, device: Device) -> Caveat | None:
     op, provider = node.qualified_op, provider_of(device)
+    if device.kind == "gpu" and (cause := needs_cuda("onnxruntime's CUDA provider", device, (0, 0))):
+        return cause
     if provider.cuda and (op in _CPU_ONLY or op.startswith(_CPU_ONLY_FAMILIES)):
         detail = f"the CUDA provider leaves {node.op} to the host, but it is priced on the device"
         return Caveat(Reason.APPROXIMATE_WORK, detail, "estimate the float model, or runtime='tensorrt'")

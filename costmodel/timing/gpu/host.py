@@ -26,7 +26,7 @@ def issue_terms(host: Host, work: Work) -> dict[str, float]:
     """How often each term is paid to issue `work`."""
     if work.kind is Kind.VIEW:
         return {"view_issue_us": 1.0} if host.interprets else {}
-    return {_eager_term(work): host.issue_share}
+    return {"issue_us" if host.prepared else _eager_term(work): host.issue_share}
 
 
 def _eager_term(work: Work) -> str:

@@ -1,0 +1,76 @@
+"""How far to trust a run: the band around its latency, and what else a reader should know."""
+
+from collections.abc import Iterator
+
+from costmodel.common.caveats import GUESSED_SIZES
+from costmodel.estimator.run import Run
+from costmodel.estimator.setup import DeviceSetup
+from costmodel.estimator.tasks import KernelTask
+from costmodel.hardware.cluster import DEFAULT_LINK_GB_S
+from costmodel.ir.work import Trait
+from costmodel.timing.link import host_link
+
+#: The host time of one and the same call differs about this much between the machines of the public tables.
+_HOST_SPREAD = 1.7
+#: The GPU runs that validate the band keep the card busy: neither launches nor waiting take more than this.
+_MOST_LAUNCH_SHARE = 0.25
+#: Nor is more than this of their time marked, or in work of a kind that they lack.
+_MOST_UNVALIDATED_SHARE = 0.1
+_VALIDATED_ON_GPUS = frozenset({"float32", "tf32", "float16", "bfloat16"})
+_HOST_BOUND = (
+    "The GPU waits for the host to issue kernels, so the latency depends on your CPU. That part is fitted "
+    "to single calls, and not validated on whole models. 'costmodel calibrate --device cuda' measures it."
+)
+
+
+def interval_s(run: Run) -> tuple[float, float] | None:
+    """From the validation errors of runs like this one, widened where a slower or faster host would show."""
+    setup, latency_s = run.setups[0], run.latency_s
+    band = run.models[0].interval(setup.evidence)
+    if band is None or not _is_validated(run):
+        return None
+    issuing_s = max([task.issued_s for task in run.order if task.issue_s], default=0.0)
+    with_fast_host_s = max((latency_s - _waiting_s(run)) * band[0], issuing_s / _HOST_SPREAD)
+    return min(latency_s * band[0], with_fast_host_s), max(latency_s * band[1], issuing_s * _HOST_SPREAD)
+
+
+def _is_validated(run: Run) -> bool:
+    setup, latency_s = run.setups[0], run.latency_s
+    if len(run.setups) > 1 or any(c.reason in GUESSED_SIZES for found in run.caveats.values() for c in found):
+        return False
+    if setup.device.kind == "gpu" and run.time_by_bound().get("launch", 0.0) > _MOST_LAUNCH_SHARE * latency_s:
+        return False
+    unlike_s = sum([task.duration_s for task in run.order if _is_unlike_any_measured(task, setup)])
+    return unlike_s + run.share_of(run.caveats) * latency_s <= _MOST_UNVALIDATED_SHARE * latency_s
+
+
+def _is_unlike_any_measured(task: KernelTask, setup: DeviceSetup) -> bool:
+    work = task.kernel.work
+    if task.is_transfer or Trait.OPAQUE in work.traits:
+        return True
+    return (
+        setup.device.kind == "gpu"
+        and bool(work.gemms)
+        and (work.dtype not in _VALIDATED_ON_GPUS or bool(work.weight_dtype))
+    )
+
+
+def _waiting_s(run: Run) -> float:
+    """A CPU's only wait is the overhead of the call."""
+    return sum([task.wait_s for task in run.order]) if any(task.issue_s for task in run.order) else 0.0
+
+
+def notes(run: Run) -> Iterator[str]:
+    for setup, model in zip(run.setups, run.models, strict=True):
+        yield from model.notes
+        yield from setup.runtime.notes(setup.device)
+        if setup.settings.include_transfers and setup.device.kind != "cpu" and not host_link(setup.device):
+            yield f"The spec of {setup.device.name} has no host_link_gb_s, so no copies are counted."
+        if setup.settings.cuda_graph and not setup.cuda_graph:
+            yield f"{setup.runtime.name} on {setup.device.name} has no CUDA graphs to replay."
+    used = {task.lane for task in run.order if task.is_transfer} if run.cluster else set()
+    for first, second in run.cluster.assumed_pairs() if run.cluster and used else ():
+        if {f"{first}->{second}", f"{second}->{first}"} & used:
+            yield f"The link of {first} and {second} is taken as link_gb_s={DEFAULT_LINK_GB_S:g}."
+    if _waiting_s(run) > _MOST_LAUNCH_SHARE * run.latency_s:
+        yield _HOST_BOUND
