@@ -53,6 +53,7 @@ def simulate(
     cache_insertion_s: Annotated[float, typer.Option(help="Time of an insertion into it.")] = 0.0,
     cache_entries: Annotated[int | None, typer.Option(help="Its size. Default: unbounded.")] = None,
     min_compute_capability: MinCapability = 6.0,
+    auto_complete: Annotated[bool, typer.Option(help="Whether the server completes configs.")] = True,
     dims: common.Dims = None,
     shapes: common.Shapes = None,
     values: common.Values = None,
@@ -92,9 +93,15 @@ def simulate(
         cache_insertion_s=cache_insertion_s,
         cache_entries=cache_entries,
         gpus=gpus,
+        auto_complete=auto_complete,
         min_compute_capability=min_compute_capability,
     )
-    try:
+    writers = {
+        write_requests: lambda path: write_text(path, result.requests.to_csv(index=False)),
+        write_stats: lambda path: write_text(path, json.dumps(result.stats())),
+        write_metrics: lambda path: write_text(path, result.prometheus()),
+    }
+    with common.then_saved(writers):
         if as_json:
             beside = {"measured_stats": measured} if measured else {}
             print(json.dumps({**result.to_dict(), "stats": result.stats(), **beside}))
@@ -102,13 +109,6 @@ def simulate(
             print(result)
             if measured:
                 print(f"\n{statistics_text({'predicted': result.stats(), 'measured': measured})}")
-    finally:  # A closed pipe must not lose the files.
-        if write_requests:
-            _write(write_requests, result.requests.to_csv(index=False))
-        if write_stats:
-            _write(write_stats, json.dumps(result.stats()))
-        if write_metrics:
-            _write(write_metrics, result.prometheus())
 
 
 @app.command()
@@ -164,11 +164,8 @@ def plan(
         threads=threads,
         layout=layout,
     )
-    try:
+    with common.then_saved({write_config if result.best else None: result.write_config}):
         print(json.dumps(result.to_dict()) if as_json else result)
-    finally:
-        if write_config and result.best:
-            typer.echo(f"Wrote {result.write_config(write_config)}", err=True)
     if write_config and not result.best:
         raise OptionError(f"Nothing meets the limit, so {write_config} is not written.")
 
@@ -187,10 +184,6 @@ def stats(
     read = read_stats(path, model=name, version=version)
     title = f"{read.model['name']} version {read.model['version']}"
     print(json.dumps(read) if as_json else statistics_text({title: read}))
-
-
-def _write(path: str, text: str) -> None:
-    typer.echo(f"Wrote {write_text(path, text)}", err=True)
 
 
 def _one_of(flags: dict[str, Any]) -> None:

@@ -1,14 +1,17 @@
 """A workload of recorded requests, from a CSV file or a DataFrame."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from costmodel.common.csv_tables import check_spelling, column_name, read_table
-from costmodel.common.errors import CostModelError, FileError, OptionError, suggest
+from costmodel.common.csv_tables import check_spelling, column_name, no_column, read_table
+from costmodel.common.errors import CostModelError, FileError, OptionError
 from costmodel.common.files import PathLike
 from costmodel.serving.checks import MAX_SECONDS, MAX_WHOLE_NUMBER, check_request_count
 from costmodel.serving.workloads import Floats, Schedule, Traffic
@@ -16,19 +19,32 @@ from costmodel.serving.workloads import Floats, Schedule, Traffic
 if TYPE_CHECKING:
     import pandas as pd
 
-_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_SEND = [f"send_{unit}" for unit in _PER_SECOND]
-_TIMEOUT = [f"timeout_{unit}" for unit in _PER_SECOND]
-_OPTIONAL = ["batch_size", "priority", "key", "shape", *_TIMEOUT]
+_UNITS = {
+    1.0: ("s", "sec", "secs", "seconds"),
+    1e3: ("ms", "msec", "millis", "milliseconds"),
+    1e6: ("us", "\N{GREEK SMALL LETTER MU}s", "usec", "micros", "microseconds"),
+    1e9: ("ns", "nsec", "nanos", "nanoseconds"),
+}
+_PER_SECOND = {unit: per_second for per_second, units in _UNITS.items() for unit in units}
+_SHORTEST_FIRST = [unit for spellings in zip_longest(*_UNITS.values()) for unit in spellings if unit]
+_SEND = [f"{name}_{unit}" for name in ("send", "send_time") for unit in _SHORTEST_FIRST]
+_TIMEOUT = [f"timeout_{unit}" for unit in _SHORTEST_FIRST]
+_SHAPE = ["shape", "input_shape", "seq_len", "seq_length", "sequence_length"]
+_OPTIONAL = ["batch_size", "priority", "key", *_SHAPE, *_TIMEOUT]
 # These are too far from the right spelling to be caught as typos, and too near to be ignored.
-_NEAR_MISSES = {"batch": "batch_size", "timeout": "timeout_s", "cache_key": "key"}
+_NEAR_MISSES = {
+    **dict.fromkeys(("batch", "samples", "request_size"), "batch_size"),
+    **dict.fromkeys(("seq", "length", "dims", "input_length"), "shape"),
+    "priority_level": "priority",
+    "cache_key": "key",
+}
 
 
 class Replay:
     """Requests at given times: `send_s` and, where present, `batch_size`, `priority`, `timeout_s`, `key`.
 
     Times may instead be in `_ms`, `_us` or `_ns` columns. Equal `key` and size is an equal request to the
-    cache. Requests with different `shape` labels do not share a batch. Rows may come in any order.
+    cache. `shape` gives the sizes of a request's inputs, as in 1x128. Rows may come in any order.
     """
 
     def __init__(self, requests: "pd.DataFrame | PathLike") -> None:
@@ -36,14 +52,17 @@ class Replay:
         send_s = columns.seconds(_SEND, blank=None)
         self._rows = np.argsort(send_s, kind="stable")
         origin_s = float(send_s.min())
-        self._traffic = Traffic.of(
+        shapes, shape_labels = columns.codes(_SHAPE)
+        traffic = Traffic.of(
             (send_s - origin_s)[self._rows],
             columns.whole_numbers("batch_size", least=1)[self._rows],
             columns.whole_numbers("priority", least=0)[self._rows],
             columns.seconds(_TIMEOUT, blank=0.0)[self._rows],
-            columns.codes("key")[self._rows],
-            columns.codes("shape")[self._rows],
-            origin_s,
+            columns.codes(["key"])[0][self._rows],
+            shapes[self._rows],
+        )
+        self._traffic = replace(
+            traffic, origin_s=origin_s, shape_labels=shape_labels, has_sizes=columns.has("batch_size")
         )
 
     def schedule(self) -> Schedule:
@@ -68,14 +87,32 @@ class _Columns:
             raise FileError(f"{source} has no requests under its header.")
         check_request_count(self._count)
         for found, meant in _NEAR_MISSES.items():
-            if found in cells and meant not in cells:
+            if found in cells and not any(map(self.has, _SHAPE if meant == "shape" else [meant])):
                 raise FileError(f"{source}: unknown column {found!r}. Did you mean {meant!r}?")
+        for found in cells:
+            if re.fullmatch(r"timeout(_[a-z]{1,7})?", found) and not any(map(self.has, _TIMEOUT)):
+                raise FileError(
+                    f"{source}: the column {found!r} names no unit that is known. "
+                    f"Name it after its unit: {', '.join(_TIMEOUT[:4])}."
+                )
+
+    def has(self, name: str) -> bool:
+        return name in self._cells
 
     def seconds(self, names: list[str], blank: float | None) -> Floats:
-        name = next((name for name in names if name in self._cells), None)
-        if name is None:
+        """Where a table gives a time in two units, they must agree to the coarser one."""
+        present = [name for name in names if self.has(name)]
+        if not present:
             return np.zeros(self._count)
-        values: Floats = np.asarray(self._numbers(name, blank), float) / _PER_SECOND[name.rpartition("_")[2]]
+        finest, *others = sorted(present, key=_per_second, reverse=True)
+        values = self._seconds(finest, blank)
+        for name in others:
+            agree = np.abs(self._seconds(name, blank) - values) <= 1 / _per_second(name)
+            self._require(agree, name, f"which is not what {finest} says; drop one of the two columns")
+        return values
+
+    def _seconds(self, name: str, blank: float | None) -> Floats:
+        values: Floats = np.asarray(self._numbers(name, blank), float) / _per_second(name)
         self._require(np.isfinite(values), name, "which is not a number")
         self._require(values >= 0, name, "which is negative")
         self._require(
@@ -91,18 +128,25 @@ class _Columns:
         self._require(is_valid, name, f"but must be a whole number from {least} to {MAX_WHOLE_NUMBER}")
         return values
 
-    def codes(self, name: str) -> NDArray[np.intp]:
-        """Equal cells get equal numbers, and empty ones -1."""
+    def codes(self, names: list[str]) -> tuple[NDArray[np.intp], tuple[str, ...]]:
+        """Of the first of `names`: equal numbers for equal cells, -1 for empty ones, and their texts."""
         import pandas as pd
 
-        if name not in self._cells:
-            return np.full(self._count, -1)
+        name = next(filter(self.has, names), None)
+        if name is None:
+            return np.full(self._count, -1), ()
         cells = pd.Series(self._cells[name], dtype=object)
-        return pd.factorize(cells.map(str).where(cells.notna() & (cells != "")))[0]
+        texts = cells.map(str).str.strip()
+        codes, distinct = pd.factorize(texts.where(cells.notna() & (texts != "")))
+        return codes, tuple(distinct)
 
     def _require(self, is_valid: NDArray[np.bool_], name: str, problem: str) -> None:
         if not is_valid.all():
             raise self._error(int(is_valid.argmin()), name, problem)
+
+
+def _per_second(column: str) -> float:
+    return _PER_SECOND[column.rpartition("_")[2]]
 
 
 def _from_file(path: PathLike) -> _Columns:
@@ -118,7 +162,7 @@ def _from_frame(frame: "pd.DataFrame") -> _Columns:
     source, names = "The replayed DataFrame", [column_name(str(name)) for name in frame.columns]
     cells = {name: frame.iloc[:, place] for place, name in enumerate(names)}
     if not any(name in cells for name in _SEND):
-        raise OptionError(f"{source} has no column 'send_s'. Of its columns: {suggest('send_s', names)}")
+        raise OptionError(no_column(source, _SEND, names))
     if repeated := [name for name in _SEND + _OPTIONAL if names.count(name) > 1]:
         raise OptionError(f"{source} has two columns named {repeated[0]!r}. Rename one.")
     check_spelling(source, names, _SEND + _OPTIONAL, _OPTIONAL)

@@ -29,6 +29,10 @@ class Traffic:
     key: "array[int]"
     shape: "array[int]"
     origin_s: float = 0.0
+    #: What each `shape` number stands for, in the user's words; -1 stands for none.
+    shape_labels: tuple[str, ...] = ()
+    #: Whether `size` was stated, so that a shape must agree with it.
+    has_sizes: bool = True
 
     @classmethod
     def of(
@@ -39,7 +43,6 @@ class Traffic:
         timeout_s: ArrayLike = 0.0,
         key: ArrayLike = UNIQUE_KEY,
         shape: ArrayLike = 0,
-        origin_s: float = 0.0,
     ) -> "Traffic":
         def column(code: str, values: ArrayLike) -> "array[Any]":
             return array(code, np.broadcast_to(values, np.shape(send_s)).astype(code).tobytes())
@@ -51,7 +54,6 @@ class Traffic:
             column("d", timeout_s),
             column("q", key),
             column("q", shape),
-            origin_s,
         )
 
     def __len__(self) -> int:

@@ -40,6 +40,17 @@ def test_a_replay_beside_its_server(tmp_path, capsys):
     assert "nv_inference_exec_count" in (tmp_path / "metrics").read_text()
 
 
+def test_an_output_is_checked_first_and_never_replaces_an_input(tmp_path, capsys):
+    text = (PROBE / "config.pbtxt").read_text()
+    (tmp_path / "config.pbtxt").write_text(text)
+    simulate = ["serving", "simulate", str(tmp_path), "--batch-stats", STATS, "--rate", "1"]
+    plan = ["serving", "plan", "mobilenet_v2", "-d", "l4", "--rate", "1", "--p99-s", "1"]
+    assert main([*simulate, "--write-stats", str(tmp_path / "config.pbtxt")]) == 2
+    assert main([*simulate, "--write-stats", str(tmp_path / "absent" / "stats.json")]) == 2
+    assert main([*plan, "--write-config", str(tmp_path)]) == 2
+    assert not capsys.readouterr().out and (tmp_path / "config.pbtxt").read_text() == text
+
+
 def test_clients_and_stats(capsys):
     assert main([*MEASURED, "--clients", "4", "--duration-s", "5"]) == main(["serving", "stats", STATS]) == 0
     out = capsys.readouterr().out

@@ -22,6 +22,8 @@ def saved(tmp_path, text):
     [
         "send_s,batch_size,timeout_s\n0.5,2,\n0,1,0\n0.75,1,0.125\n",
         "\ufeffMonday\r\n\r\nSend (s);Batch Size;Timeout_S\r\n0,5;2;\r\n0;;\r\n;;\r\n0,75;1;0,125\r\n",
+        "Send time (msec),batch_size,Timeout (µs)\n500,2,\n0,1,0\n750,1,125000\n",
+        "send_s,send_ms,batch_size,timeout_microseconds\n1,500,2,\n0,0,1,0\n1,750,1,125000\n",
         "id\tsend_ms\tbatch_size\ttimeout_us\n1\t500\t2.0\t0\n2\t0\t1\t0\n3\t750\t1\t125000\n",
     ],
 )
@@ -44,14 +46,16 @@ def test_clock_times_replay_like_offsets():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("sent_s\n1\n", "no column 'send_s'.*'sent_s'"),
+        ("sent_s\n1\n", "no column .*'send_s'.*'sent_s'"),
         ("send_s\n", "no requests"),
         ("send_s\n1\n-2\n", "line 3.*negative"),
         ("send_s\n1.8e18\n", "is the unit right"),
         ("send_s,batch_size\n1,1.5\n", "line 2.*whole number"),
         ("send_s,batch_size\n1,0\n", "line 2.*whole number"),
         ("send_s,batchsize\n1,2\n", "Did you mean 'batch_size'"),
-        ("send_s,timeout\n1,2\n", "Did you mean 'timeout_s'"),
+        ("send_s,timeout\n1,2\n", "'timeout'.*timeout_s"),
+        ("send_s,send_ms\n1,1000\n2,9000\n", "line 3.*not what send_ms says"),
+        ("send_s,length\n1,2\n", "Did you mean 'shape'"),
     ],
 )
 def test_faults_in_a_file_are_named(tmp_path, text, message):
@@ -62,7 +66,7 @@ def test_faults_in_a_file_are_named(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"time": [1]}, "no column 'send_s'"),
+        ({"time": [1]}, "no column .*'send_s'"),
         ({"send_s": [1, None]}, "row 1.*not a number"),
         ({"send_s": [1], "priority": ["high"]}, "row 0.*whole number"),
         ({"send_s": pd.to_timedelta([1], unit="s")}, "total_seconds"),

@@ -29,11 +29,12 @@ def plan_text(plan: Plan) -> str:
     return _sections(_verdict(plan), _plan_table(plan), problems, doubts, _notes(plan.notes))
 
 
-def config_header(plan: Plan, row: PlanRow) -> str:
+def config_header(plan: Plan, row: PlanRow, requirements: Sequence[str]) -> str:
     """Comments that carry what a config.pbtxt has no field for."""
     lines = [
         f"Planned for {_goal(plan)}{'' if row.meets else ', which it DOES NOT MEET'}.",
         f"Predicted on {row.servers} server(s) with this config: {_fleet(plan, row)}.",
+        *requirements,
     ]
     return "".join(f"# {printable(line)}\n" for line in lines)
 

@@ -1,9 +1,8 @@
-"""All that the simulation knows of a model: batch size to seconds."""
+"""All that the simulation knows of a model: batch size, and where known the shapes, to seconds."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,6 +13,9 @@ from costmodel.serving.triton.config import ModelConfig
 
 if TYPE_CHECKING:
     from costmodel.hardware.spec import Device
+
+#: The dims of some of the inputs, by their names in the config. Empty: the sizes that the model was given.
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class BatchTime(NamedTuple):
@@ -28,7 +30,7 @@ class Doubts(NamedTuple):
     """What a reader of the simulated figures must know about the times behind them."""
 
     notes: tuple[str, ...] = ()
-    inaccurate_nodes: Mapping[str, list[str]] = MappingProxyType({})
+    inaccurate_nodes: Mapping[str, list[str]] = {}
     inaccurate_share: float = 0.0
     #: The true times are likely between these multiples of the given ones. None: not validated.
     band: tuple[float, float] | None = None
@@ -53,18 +55,30 @@ class BatchTimes(ABC):
         return sum(self.phases(batch_size))
 
     @abstractmethod
-    def phases(self, batch_size: int) -> BatchTime:
+    def phases(self, batch_size: int, shapes: Shapes = ()) -> BatchTime:
         """The three parts of one execution."""
 
     def for_config(self, config: ModelConfig) -> "BatchTimes":
         """These times as the model would run under `config`."""
         return self
 
+    def input_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """As the graph declares them, with -1 for a free size. Empty where the times come from no graph."""
+        return {}
+
+    def graph_batches(self) -> bool | None:
+        """Whether every input has a free first dimension, where that is known."""
+        return None
+
+    def joined_inputs(self) -> frozenset[str]:
+        """The ragged inputs that the model takes as one flat tensor."""
+        return frozenset()
+
     def lanes(self) -> int:
         """How many inferences the device runs at once."""
         return 1
 
-    def check_fit(self, instances: int, batch_size: int) -> None:
+    def check_fit(self, instances: int, batch_size: int, shapes: Shapes = ()) -> None:
         """Raise if so many instances do not fit in one device's memory."""
         return None
 
@@ -72,7 +86,7 @@ class BatchTimes(ABC):
         """The runtime and precision behind the times, where they are known."""
         return ""
 
-    def doubts(self, batch_sizes: Iterable[int]) -> Doubts:
+    def doubts(self, batch_sizes: Iterable[int], shapes: Shapes = ()) -> Doubts:
         return Doubts()
 
 
@@ -87,7 +101,7 @@ class FunctionTimes(BatchTimes):
             )
         self._function = function
 
-    def phases(self, batch_size: int) -> BatchTime:
+    def phases(self, batch_size: int, shapes: Shapes = ()) -> BatchTime:
         return BatchTime(0.0, seconds(f"latency({batch_size})", self._function(batch_size)), 0.0)
 
 
@@ -98,12 +112,18 @@ class SlowedTimes(BatchTimes):
         self.device = times.device
         self._times, self._factor = times, factor
 
-    def phases(self, batch_size: int) -> BatchTime:
-        time = self._times.phases(batch_size)
+    def for_config(self, config: ModelConfig) -> BatchTimes:
+        return SlowedTimes(self._times.for_config(config), self._factor)
+
+    def phases(self, batch_size: int, shapes: Shapes = ()) -> BatchTime:
+        time = self._times.phases(batch_size, shapes)
         return time._replace(infer_s=time.infer_s * self._factor)
 
     def lanes(self) -> int:
         return self._times.lanes()
+
+    def input_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return self._times.input_shapes()
 
 
 class MeasuredTimes(BatchTimes):
@@ -118,7 +138,7 @@ class MeasuredTimes(BatchTimes):
         spread = weights @ offsets**2
         self._slopes = np.maximum(0.0, (weights * offsets) @ times / spread) if spread else None
 
-    def phases(self, batch_size: int) -> BatchTime:
+    def phases(self, batch_size: int, shapes: Shapes = ()) -> BatchTime:
         sizes, means = self._sizes, self._means
         if whole_number("batch_size", batch_size) in means:
             return means[batch_size]
@@ -135,7 +155,7 @@ class MeasuredTimes(BatchTimes):
         on_trend = at_edge + self._slopes * (batch_size - edge)
         return BatchTime(*(np.maximum(on_trend, in_proportion) if place == 0 else on_trend).tolist())
 
-    def doubts(self, batch_sizes: Iterable[int]) -> Doubts:
+    def doubts(self, batch_sizes: Iterable[int], shapes: Shapes = ()) -> Doubts:
         least, most = self._sizes[0], self._sizes[-1]
         if all(least <= size <= most for size in batch_sizes):
             return Doubts()

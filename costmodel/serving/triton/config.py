@@ -4,7 +4,7 @@ import importlib.util
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,11 @@ _PLACE = re.compile(r"(\d+):\d+ : (?:'.*': )?(.*)", re.DOTALL)
 _BACKEND_OF_PLATFORM = {
     "onnxruntime_onnx": "onnxruntime",
     "pytorch_libtorch": "pytorch",
+    "torch_aoti": "pytorch",
     "tensorrt_plan": "tensorrt",
     "tensorflow_graphdef": "tensorflow",
     "tensorflow_savedmodel": "tensorflow",
 }
-_AUTO_BATCHING_BACKENDS = ("onnxruntime", "tensorflow")
 
 
 @cache
@@ -84,7 +84,9 @@ class TensorConfig:
     name: str
     data_type: str
     dims: tuple[int, ...]  # as the model sees them: after `reshape`, without the batch; -1 is free
+    sent_dims: tuple[int, ...]  # as a client sends them, without the batch
     optional: bool = False
+    ragged: bool = False
     label_filename: str = ""
 
 
@@ -161,6 +163,26 @@ class ModelConfig:
     def to_pbtxt(self) -> str:
         return format_message(self.message)
 
+    def with_message(self, message: Message) -> "ModelConfig":
+        """This model, in its folder, under other settings."""
+        changed = config_of(message, self.source)
+        return replace(
+            changed,
+            name=self.name,
+            backend=changed.backend or self.backend,
+            notes=tuple(dict.fromkeys((*self.notes, *changed.notes))),
+            version=self.version,
+            version_folder=self.version_folder,
+            label_counts=self.label_counts,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The message's class is generated, so pickle cannot find it by name."""
+        return {**vars(self), "message": self.message.SerializeToString()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, message=schema().ModelConfig.FromString(state["message"]))
+
 
 def parse_config(text: str, source: str = "config.pbtxt") -> ModelConfig:
     """A configuration from the text of a config.pbtxt; `source` names it in messages."""
@@ -173,6 +195,8 @@ def config_of(message: Message, source: str) -> ModelConfig:
         if message.max_batch_size < 0:
             raise ValueError(f"max_batch_size is {message.max_batch_size}. Use 0 (no batching) or more")
         backend = message.backend or _BACKEND_OF_PLATFORM.get(message.platform, message.platform)
+        for entry in message.batch_input:
+            enum_name(entry, "kind")
         return ModelConfig(
             source=source,
             name=message.name or "model",
@@ -188,7 +212,7 @@ def config_of(message: Message, source: str) -> ModelConfig:
                 for tensor in message.input
             ),
             message=message,
-            notes=tuple(_notes(message, backend)),
+            notes=tuple(_notes(message)),
         )
     except ValueError as error:
         raise FileError(f"{source}: {error}.") from error
@@ -210,7 +234,7 @@ def _refuse_unmodelled(message: Message) -> None:
             )
 
 
-def _enum_name(message: Message, name: str) -> str:
+def enum_name(message: Message, name: str) -> str:
     number = getattr(message, name)
     values = message.DESCRIPTOR.fields_by_name[name].enum_type.values_by_number
     if number not in values:
@@ -228,16 +252,18 @@ def _tensors(messages: list[Message], role: str) -> tuple[TensorConfig, ...]:
             raise ValueError(f"{role} {tensor.name!r} has dims {list(dims)}. Each must be -1 or at least 1")
         tensors[tensor.name] = TensorConfig(
             tensor.name,
-            _enum_name(tensor, "data_type"),
+            enum_name(tensor, "data_type"),
             dims,
+            tuple(tensor.dims),
             optional=role == "input" and tensor.optional,
+            ragged=role == "input" and tensor.allow_ragged_batch,
             label_filename=tensor.label_filename if role == "output" else "",
         )
     return tuple(tensors.values())
 
 
 def _instance_group(group: Message) -> InstanceGroup:
-    kind = _enum_name(group, "kind").removeprefix("KIND_").lower()
+    kind = enum_name(group, "kind").removeprefix("KIND_").lower()
     if group.count < 0 or any(gpu < 0 for gpu in group.gpus):
         raise ValueError("an instance_group has a negative count or GPU number")
     if group.gpus and kind in ("cpu", "model"):
@@ -248,7 +274,7 @@ def _instance_group(group: Message) -> InstanceGroup:
 def _policy(policy: Message) -> QueuePolicy:
     return QueuePolicy(
         timeout_s=policy.default_timeout_microseconds / 1e6,
-        rejects=_enum_name(policy, "timeout_action") == "REJECT",
+        rejects=enum_name(policy, "timeout_action") == "REJECT",
         allows_override=policy.allow_timeout_override,
         max_size=policy.max_queue_size,
     )
@@ -276,14 +302,8 @@ def _batching(message: Message) -> Batching:
     )
 
 
-def _notes(message: Message, backend: str) -> list[str]:
+def _notes(message: Message) -> list[str]:
     notes = []
-    may_auto_batch = backend in _AUTO_BATCHING_BACKENDS and message.max_batch_size != 1
-    if may_auto_batch and not message.HasField("dynamic_batching"):
-        notes.append(
-            f"The config names no scheduler, so each request runs alone here. Unless auto-complete is off, "
-            f"the {backend} backend may switch batching on: add dynamic_batching {{}} to simulate that."
-        )
     if any(group.HasField("rate_limiter") for group in message.instance_group):
         notes.append("rate_limiter is taken as off, which is the server's default.")
     if message.dynamic_batching.preserve_ordering:

@@ -1,19 +1,16 @@
-"""The fewest devices of one kind that meet a goal, and the config that does it."""
+"""The fewest devices of one kind that meet a goal, and the settings that do it."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from costmodel.common.errors import DeviceError, OptionError
-from costmodel.ir.step import Value
-from costmodel.serving.triton.backends import backend_of
 from costmodel.serving.triton.batch_times import BatchTimes, SlowedTimes
-from costmodel.serving.triton.config import ModelConfig, config_of, schema
+from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.estimated_times import BatchLatency
-from costmodel.serving.triton.server import Server, ServerSettings, capacity_per_s
-from costmodel.serving.triton.signature import TRITON_TYPES
+from costmodel.serving.triton.planned_config import Choice, with_choice
+from costmodel.serving.triton.server import Server, ServerSettings, capacity_per_s, like_requests
 from costmodel.serving.triton.simulation import Simulation
 from costmodel.serving.workloads import Poisson
 
@@ -28,12 +25,6 @@ _MOST_CONFIRMED = 3
 _MOST_REQUESTS = 500_000
 # Where no number of devices can meet the limit, the search aims this near a lone request's latency.
 _NEAR_THE_FLOOR = 1.01
-
-
-class Choice(NamedTuple):
-    max_batch_size: int
-    queue_delay_s: float
-    instances: int  # on each device
 
 
 @dataclass(frozen=True)
@@ -73,7 +64,9 @@ class Trial(NamedTuple):
     p99_s: float
     load: float
     mean_batch_size: float
-    confirmed: bool = False
+    confirmed: bool
+    #: Of the run that the figures come from.
+    workload: Poisson
 
 
 class Search:
@@ -84,6 +77,7 @@ class Search:
         self._latency, self._base, self._goal = latency.for_config(base), base, goal
         self._times: BatchTimes = self._latency if slowdown == 1 else SlowedTimes(self._latency, slowdown)
         self._on_cpu = latency.device.kind == "cpu"
+        self._full_batch_s: dict[int, float] = {}
         self._capacities: dict[Choice, float] = {}
         self.may_batch = bool(base.max_batch_size) and self._latency.takes_batches
         if goal.request_size > 1 and not self.may_batch:
@@ -106,30 +100,37 @@ class Search:
     def config(self, choice: Choice, fleet: Fleet) -> ModelConfig:
         return with_choice(self._base, choice, self._on_cpu, fleet.devices_per_server)
 
-    def simulate(
-        self, choice: Choice, fleet: Fleet, length: int = _CONFIRMING_LENGTH, run: int = 1
-    ) -> Simulation:
+    def simulation_of(self, trial: Trial) -> Simulation:
+        return Simulation(self._server(trial.choice, trial.fleet), trial.workload)
+
+    def _workload(self, choice: Choice, fleet: Fleet, length: int, run: int) -> Poisson:
         goal = self._goal
         rate = goal.rate / fleet.servers
         # Under light load batches do not fill, and fewer requests make as many of them.
         gathered = rate / fleet.devices_per_server * self._alone_s(choice.max_batch_size)
         a_batch = min(choice.max_batch_size / goal.request_size, gathered)
         requests = min(_MOST_REQUESTS, length * max(_SCREENING_REQUESTS, _SCREENING_BATCHES * a_batch))
-        workload = Poisson(rate, requests / rate, goal.seed + run, batch_size=goal.request_size)
-        return Simulation(self._server(choice, fleet), workload.schedule())
+        return Poisson(rate, requests / rate, goal.seed + run, batch_size=goal.request_size)
 
     def _server(self, choice: Choice, fleet: Fleet) -> Server:
         return Server(self.config(choice, fleet), self._times, self._goal.settings)
 
+    def _batch_s(self, batch_size: int) -> float:
+        """A full batch under a config of that size, which decides whether it is a CUDA graph."""
+        if batch_size not in self._full_batch_s:
+            config = self.config(Choice(batch_size, 0.0, 1), Fleet(1, 1))
+            self._full_batch_s[batch_size] = self._times.for_config(config)(batch_size)
+        return self._full_batch_s[batch_size]
+
     def _alone_s(self, batch_size: int) -> float:
         settings = self._goal.settings
-        return self._times(batch_size) + settings.execution_overhead_s + settings.request_overhead_s
+        return self._batch_s(batch_size) + settings.execution_overhead_s + settings.request_overhead_s
 
     def _batch_sizes(self) -> Iterator[int]:
         """Doubling, while a batch can fill and finish in time. One that adds no throughput is passed over."""
         goal, size, fastest = self._goal, self._goal.request_size, 0.0
         while True:
-            busy_s = self._times(size) + goal.settings.execution_overhead_s
+            busy_s = self._batch_s(size) + goal.settings.execution_overhead_s
             if size > fastest * busy_s * 1.01:
                 fastest = size / busy_s if busy_s else math.inf
                 yield size
@@ -142,7 +143,7 @@ class Search:
         goal, lanes = self._goal, min(self._times.lanes(), _MOST_CPU_INSTANCES)
         for size in (goal.batch_sizes or self._batch_sizes()) if self.may_batch else [1]:
             slack_s = self._aim_s - self._alone_s(size)
-            delays_s = [float(f"{share * self._times(size):.1e}") for share in _DELAYS_IN_BATCH_TIMES]
+            delays_s = [float(f"{share * self._batch_s(size):.1e}") for share in _DELAYS_IN_BATCH_TIMES]
             delays_s = [round(s, 6) for s in delays_s if not s or (s <= slack_s and size > goal.request_size)]
             for delay_s in dict.fromkeys((self.may_batch and goal.queue_delays_s) or delays_s):
                 for instances in goal.instances or sorted({1, 2, lanes}):
@@ -164,7 +165,9 @@ class Search:
         """Requests a second on one device."""
         if choice not in self._capacities:
             server = self._server(choice, Fleet(1, 1))
-            self._capacities[choice] = capacity_per_s(server, [self._goal.request_size], [0])
+            self._capacities[choice] = capacity_per_s(
+                server, like_requests(server, self._goal.request_size), [0]
+            )
         return self._capacities[choice]
 
     def _load(self, choice: Choice, devices: int) -> float:
@@ -212,10 +215,17 @@ class Search:
 
     def _trial(self, choice: Choice, fleet: Fleet, length: int, runs: Iterable[int]) -> Trial:
         """The worst of the runs."""
-        results = [self.simulate(choice, fleet, length, run) for run in runs]
-        p99_s, worst = max(((_p99_of_all(result), result) for result in results), key=lambda pair: pair[0])
+        server, workloads = (
+            self._server(choice, fleet),
+            [self._workload(choice, fleet, length, run) for run in runs],
+        )
+        results = {workload: Simulation(server, workload) for workload in workloads}
+        workload = max(workloads, key=lambda tried: _p99_of_all(results[tried]))
+        worst, p99_s = results[workload], _p99_of_all(results[workload])
         load = self._load(choice, fleet.devices)
-        trial = Trial(choice, fleet, worst.p50_s, p99_s, load, worst.mean_batch_size, len(results) > 1)
+        trial = Trial(
+            choice, fleet, worst.p50_s, p99_s, load, worst.mean_batch_size, len(results) > 1, workload
+        )
         self.trials.append(trial)
         return trial
 
@@ -223,45 +233,3 @@ class Search:
 def _p99_of_all(result: Simulation) -> float:
     answered = result.outcomes["ok"] / sum(result.outcomes.values())
     return result.percentile_s(99 / answered) if answered >= 0.99 else math.inf
-
-
-def config_from_graph(latency: BatchLatency) -> ModelConfig:
-    """The tensors are listed at the sizes that were planned for, or not at all if one cannot be."""
-    batches = latency.takes_batches
-    sample_batch = 3 if batches else 1
-    program = latency.program(sample_batch)
-    message = schema().ModelConfig(
-        backend=backend_of(latency.estimate(1).runtime), max_batch_size=sample_batch if batches else 0
-    )
-    values = [*program.inputs, *program.outputs]
-    if all(_can_be_listed(value, sample_batch if batches else None) for value in values):
-        for entries, listed in ((message.input, program.inputs), (message.output, program.outputs)):
-            for value in dict.fromkeys(listed):
-                dims = value.tensor.shape[batches:]
-                entry = entries.add(name=value.name, data_type=TRITON_TYPES[value.tensor.dtype])
-                entry.dims.extend(dims or [1])
-                if not dims:  # Triton has no scalars on the wire
-                    entry.reshape.SetInParent()
-    # No name is written, so that the file loads from a folder of any name.
-    return replace(config_of(message, "The planned config"), name=program.name)
-
-
-def _can_be_listed(value: Value, batch: int | None) -> bool:
-    shape = value.tensor.shape
-    is_known = value.tensor.dtype in TRITON_TYPES and all(shape) and not value.guesses
-    return is_known and (batch is None or shape[:1] == (batch,))
-
-
-def with_choice(base: ModelConfig, choice: Choice, on_cpu: bool, gpus: int) -> ModelConfig:
-    """All else stays as in `base`, queue policies too. Its preferred sizes would undo the choice, and go."""
-    message = copy.deepcopy(base.message)
-    if base.max_batch_size:
-        message.max_batch_size = choice.max_batch_size
-        message.dynamic_batching.SetInParent()
-        message.dynamic_batching.ClearField("preferred_batch_size")
-        message.dynamic_batching.max_queue_delay_microseconds = round(choice.queue_delay_s * 1e6)
-    message.ClearField("instance_group")
-    message.instance_group.add(
-        count=choice.instances, kind="KIND_CPU" if on_cpu else "KIND_GPU", gpus=[] if on_cpu else range(gpus)
-    )
-    return replace(config_of(message, base.source), name=base.name, version=base.version)

@@ -115,7 +115,7 @@ class InstancePool:
         self,
         devices: tuple[int, ...],
         lanes: int | None,
-        phases: Callable[[int], BatchTime],
+        phases: Callable[[list[int], int], BatchTime],
         overhead_s: float,
         ledger: Ledger,
     ) -> None:
@@ -133,7 +133,7 @@ class InstancePool:
         """Run a batch on the instance that has been idle longest."""
         instance = self.idle.popleft()
         copied_s, inferred_s, end_s = self._devices[instance].book(
-            now, self._phases(samples), self._overhead_s
+            now, self._phases(requests, samples), self._overhead_s
         )
         heapq.heappush(self._running, (end_s, instance, requests))
         self.next_end_s = self._running[0][0]

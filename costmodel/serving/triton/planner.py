@@ -22,8 +22,9 @@ from costmodel.hardware.spec import Device
 from costmodel.serving.checks import MAX_DEVICES, MAX_INSTANCES, number, seconds, whole_number
 from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.estimated_times import BatchLatency, graph_and_config
-from costmodel.serving.triton.fleet_search import Goal, Search, Trial, config_from_graph
+from costmodel.serving.triton.fleet_search import Goal, Search, Trial
 from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY
+from costmodel.serving.triton.planned_config import requirements, starting_config
 from costmodel.serving.triton.server import ServerSettings
 from costmodel.serving.triton.simulation import Simulation, json_ready
 
@@ -123,6 +124,8 @@ class Candidate(NamedTuple):
     simulation: Simulation | None = None
     trials: tuple[Trial, ...] = ()
     notes: tuple[str, ...] = ()
+    #: What the figures assume, and the config cannot bring about.
+    requirements: tuple[str, ...] = ()
 
 
 class Plan:
@@ -142,7 +145,8 @@ class Plan:
             if candidate.simulation
             for name, reasons in candidate.simulation.inaccurate_nodes.items()
         }
-        notes = [note for candidate in self._candidates for note in candidate.notes]
+        notes = [*self._candidates[0].requirements]
+        notes += [note for candidate in self._candidates for note in candidate.notes]
         if unpriced := [row.device for row in self.rows if row.meets and math.isnan(row.cost_per_hour)]:
             notes += [f"No price is given for {', '.join(unpriced)}: ranked last."] * by_cost
         self.notes = list(dict.fromkeys(notes))
@@ -161,13 +165,13 @@ class Plan:
 
         return pd.DataFrame(
             {"device": candidate.row.device, "devices": fleet.devices, **choice._asdict()}
-            | dict(zip(Trial._fields[2:], figures, strict=True))
+            | dict(zip(Trial._fields[2:-1], figures, strict=True))
             for candidate in self._candidates
-            for choice, fleet, *figures in candidate.trials
+            for choice, fleet, *figures, _ in candidate.trials
         )
 
     def simulation(self, device: str | None = None) -> Simulation:
-        """One server of a row under its share of the traffic. Without `device`, the winner's."""
+        """The run behind a row: one server under its share of the traffic. Without `device`, the winner's."""
         if device is None and self.best is None:
             raise OptionError(
                 f"No device meets a p99 of {self.p99_s:g} s at {self.rate:g} requests/s. "
@@ -188,8 +192,8 @@ class Plan:
     def write_config(self, path: PathLike, device: str | None = None) -> Path:
         """Write `config(device)` to a file, or as config.pbtxt into a folder."""
         config = self.config(device)
-        row = next(row for row in self.rows if device in (None, row.device))
-        text = render("text.serving.config_header", self, row) + config.to_pbtxt()
+        chosen = next(c for c in self._candidates if device in (None, c.row.device))
+        text = render("text.serving.config_header", self, chosen.row, chosen.requirements) + config.to_pbtxt()
         return write_text(Path(path, "config.pbtxt") if os.path.isdir(path) else path, text)
 
     def to_dict(self) -> dict[str, Any]:
@@ -216,14 +220,15 @@ def _rank(row: PlanRow) -> tuple[float, ...]:
     return 0, math.inf if math.isnan(row.cost_per_hour) else row.cost_per_hour, row.devices, row.p99_s
 
 
-def _candidate(latency: BatchLatency, base: ModelConfig | None, goal: Goal, price: float) -> Candidate:
-    name, base = latency.device.name, base or config_from_graph(latency)
-    search = Search(latency, base, goal)
+def _candidate(latency: BatchLatency, given: ModelConfig | None, goal: Goal, price: float) -> Candidate:
+    name = latency.device.name
     try:
+        base = starting_config(latency, given)
+        search = Search(latency, base, goal)
         best = search.best()
     except DeviceError as refusal:
         return Candidate(PlanRow(name, problem=str(refusal)))
-    result, meets = search.simulate(best.choice, best.fleet), search.meets(best)
+    result, meets = search.simulation_of(best), search.meets(best)
     band = result.batch_time_band
     if_slow = Search(latency, base, goal, band[1]).devices_needed(best.choice) if band and meets else None
     row = PlanRow(
@@ -245,9 +250,18 @@ def _candidate(latency: BatchLatency, base: ModelConfig | None, goal: Goal, pric
     notes = list(result.model_notes)
     if not search.may_batch:
         notes.append("Batching is not searched: that needs a free first dimension and a max_batch_size.")
-    if not base.inputs:
-        notes.append("The config lists no inputs or outputs. Add them, or let Triton complete it.")
-    return Candidate(row, result, tuple(search.trials), tuple(notes))
+    if not base.inputs or not base.outputs:
+        notes.append("The config does not list all inputs and outputs. Add them, or let Triton complete it.")
+    if given and (replaced := _replaced(given, result.config)):
+        notes.append(f"The planned config replaces the given one's {', '.join(replaced)}.")
+    return Candidate(
+        row, result, tuple(search.trials), tuple(notes), tuple(requirements(result.config, latency))
+    )
+
+
+def _replaced(given: ModelConfig, planned: ModelConfig) -> list[str]:
+    before, after = given.message, planned.message
+    return [field.name for field, value in before.ListFields() if getattr(after, field.name) != value]
 
 
 def _shortfall(search: Search, nearest: Trial, goal: Goal) -> str:

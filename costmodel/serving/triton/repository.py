@@ -1,16 +1,22 @@
 """Finding a model's config, version, file and labels in a Triton model repository."""
 
-import math
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from costmodel.common.errors import FileError, OptionError, suggest
-from costmodel.common.files import PathLike, read_text
-from costmodel.serving.triton.config import ModelConfig, TensorConfig, parse_config
+from costmodel.common.files import PathLike, read_bytes, read_text
+from costmodel.common.limits import MAX_TEXT_BYTES
+from costmodel.serving.triton.config import ModelConfig, parse_config
 
 _CONFIG_NAME = "config.pbtxt"
+_BACKEND_OF_FILE = {
+    "model.plan": "tensorrt",
+    "model.onnx": "onnxruntime",
+    "model.pt": "pytorch",
+    "model.py": "python",
+}
 _VERSION = re.compile(r"0|[1-9][0-9]*")
 
 
@@ -28,7 +34,7 @@ def read_config(path: PathLike, *, model: str | None = None, version: int | None
         folder = file.absolute().parent
         in_repository = is_folder or (file.name == _CONFIG_NAME and config.message.name in ("", folder.name))
         if in_repository:
-            config = _with_version(_with_name(config, folder), folder, version)
+            config = _with_backend(_with_version(_with_name(config, folder), folder, version))
         if version is not None and config.version_folder is None:
             raise OptionError(f"{file} has no version folders beside it, so there is no version {version}.")
         if model is not None and model not in (config.name, folder.name):
@@ -58,15 +64,6 @@ def model_file(config: ModelConfig, compute_capability: str | None) -> Path:
         f"{folder} holds no {names[0] if names else 'model.onnx'!r}, and only ONNX files can be estimated. "
         "Name the ONNX graph that the model was built from."
     )
-
-
-def check_labels(config: ModelConfig, output: TensorConfig, dims: tuple[int, ...]) -> None:
-    count = config.label_counts.get(output.name)
-    if count is not None and dims and -1 not in dims and count not in (math.prod(dims), dims[-1]):
-        raise FileError(
-            f"{config.source}: {output.label_filename!r} has {count} labels, but output {output.name!r} "
-            f"has {math.prod(dims)} values. Give one label a line for each."
-        )
 
 
 def _config_in(folder: Path, model: str | None) -> Path:
@@ -109,19 +106,31 @@ def _with_version(config: ModelConfig, folder: Path, asked: int | None) -> Model
     return replace(config, version=version, version_folder=folder / str(version), notes=config.notes + notes)
 
 
+def _with_backend(config: ModelConfig) -> ModelConfig:
+    """Where a config names none, Triton tells the backend from the model's file."""
+    if config.backend or config.version_folder is None:
+        return config
+    named = config.message.default_model_filename
+    files = [name for name in _BACKEND_OF_FILE if name == named or (config.version_folder / name).exists()]
+    return (
+        replace(config, backend=_BACKEND_OF_FILE[named if named in files else files[0]]) if files else config
+    )
+
+
 def _with_labels(config: ModelConfig, folder: Path) -> ModelConfig:
+    """Triton needs a label file to be there, but takes one of any length."""
+    names = {output.name: output.label_filename for output in config.outputs if output.label_filename}
     counts, notes = {}, list(config.notes)
-    labelled = [output for output in config.outputs if output.label_filename]
-    for output in labelled:
-        file = _inside(folder, output.label_filename, config)
+    for name in dict.fromkeys(names.values()):
+        file = _inside(folder, name, config)
         if config.version_folder or os.path.exists(file):
-            counts[output.name] = len(read_text(file).rstrip("\n").split("\n"))
+            counts[name] = len(read_bytes(file, MAX_TEXT_BYTES).splitlines())
         else:
-            notes.append(f"The label file {output.label_filename!r} is not beside the config: not checked.")
-    config = replace(config, label_counts=counts, notes=tuple(notes))
-    for output in labelled:
-        check_labels(config, output, output.dims)
-    return config
+            notes.append(
+                f"The label file {name!r} is not beside the config. Triton needs it to load the model."
+            )
+    label_counts = {output: counts[name] for output, name in names.items() if name in counts}
+    return replace(config, label_counts=label_counts, notes=tuple(notes))
 
 
 def _inside(folder: Path, name: str, config: ModelConfig) -> Path:

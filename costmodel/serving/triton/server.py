@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 
-from costmodel.serving.checks import MAX_INSTANCES, number, seconds, whole_number
-from costmodel.serving.triton.batch_times import BatchTimes
+from costmodel.serving.checks import MAX_INSTANCES, MAX_REQUESTS, number, seconds, whole_number
+from costmodel.serving.triton.backends import completed, unmodelled_settings
+from costmodel.serving.triton.batch_times import BatchTime, BatchTimes, Doubts, Shapes
 from costmodel.serving.triton.batcher import DynamicBatcher, Unbatched
 from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY, InstancePool, place_instances
 from costmodel.serving.triton.records import Fate, Ledger, Records, records_of
+from costmodel.serving.triton.request_shapes import RequestShapes, with_inputs_of
 from costmodel.serving.workloads import UNIQUE_KEY, Arrivals, Traffic
 
 _SAMPLED_BATCHES = 2000
@@ -28,6 +29,7 @@ class ServerSettings:
     cache_entries: int | None = None
     gpus: int | None = None
     min_compute_capability: float = OLD_MIN_COMPUTE_CAPABILITY
+    auto_complete: bool = True
 
     def __post_init__(self) -> None:
         for name in ("execution_overhead_s", "request_overhead_s", "cache_lookup_s", "cache_insertion_s"):
@@ -79,21 +81,27 @@ class Server:
     """A model loaded as its config says. Raises where Triton would fail to load it."""
 
     def __init__(self, config: ModelConfig, times: BatchTimes, settings: ServerSettings) -> None:
-        self.config = config
+        self.config = config = completed(config, times.graph_batches()) if settings.auto_complete else config
         self.settings = settings
         self.placement = place_instances(config, times.device, settings.gpus, settings.min_compute_capability)
         self.times = times.for_config(config)
         self.times.check_fit(self.placement.most_on_a_device, config.largest_batch)
-        self.phases = cache(self.times.phases)
+        #: As the scheduler sees it.
+        self.loaded = with_inputs_of(config, self.times)
         self.lanes = None if times.device is None else self.times.lanes()
         self.caches = config.caches and settings.cache_entries != 0
+        self.notes = [*config.notes, *self.placement.notes]
+        if times.device is None and (unmodelled := unmodelled_settings(config)):
+            self.notes.append(
+                f"Not modelled beyond what the given batch times hold: {'; '.join(unmodelled)}."
+            )
 
-    def run(self, arrivals: Arrivals) -> Records:
+    def run(self, arrivals: Arrivals, pricing: "Pricing") -> Records:
         """Serve until every request has its answer. At one instant, finishing comes before arriving."""
-        config, traffic, batching = self.config, arrivals.traffic, self.config.batching
+        config, traffic, batching = self.loaded, pricing.traffic, self.config.batching
         ledger = Ledger(arrivals, preserves_order=batching is not None and batching.preserves_order)
         overhead_s = self.settings.execution_overhead_s
-        pool = InstancePool(self.placement.devices, self.lanes, self.phases, overhead_s, ledger)
+        pool = InstancePool(self.placement.devices, self.lanes, pricing.phases, overhead_s, ledger)
         scheduler = (
             DynamicBatcher(config, batching, traffic, pool, ledger) if batching else Unbatched(traffic, pool)
         )
@@ -117,18 +125,49 @@ class Server:
         return records_of(traffic, ledger, lookup_s, self.settings.cache_insertion_s)
 
 
-def capacity_per_s(server: Server, sizes: Iterable[int], shapes: Iterable[int]) -> float:
-    """Executed requests a second, for requests with these sizes and shape labels, in this order."""
-    batches, requests = _pack(server, sizes, shapes)
-    input_s, infer_s, output_s = (
-        sum(count * server.phases(size)[phase] for size, count in batches.items()) for phase in range(3)
-    )
-    alone_s = input_s + infer_s + output_s + batches.total() * server.settings.execution_overhead_s
+class Pricing:
+    """The time of each execution that some traffic makes on a server, asked for once a size and shape."""
+
+    def __init__(self, server: Server, traffic: Traffic) -> None:
+        self.shapes = RequestShapes(server.loaded, server.times, traffic)
+        self.traffic = self.shapes.traffic
+        self._server = server
+        self._times: dict[tuple[int, Shapes], BatchTime] = {}
+
+    def phases(self, requests: Sequence[int], samples: int) -> BatchTime:
+        key = samples, self.shapes.of_batch(requests) if self.shapes.matter else ()
+        if key not in self._times:
+            self._times[key] = self._server.times.phases(*key)
+        return self._times[key]
+
+    def doubts(self) -> Doubts:
+        """Of the executions so far. Raises if the shapes of one do not fit in memory."""
+        times, sizes_by_shapes = self._server.times, dict[Shapes, list[int]]()
+        for samples, shapes in self._times:
+            sizes_by_shapes.setdefault(shapes, []).append(samples)
+        for shapes, sizes in sizes_by_shapes.items():
+            times.check_fit(self._server.placement.most_on_a_device, max(sizes), shapes)
+        parts = [times.doubts(sorted(sizes), shapes) for shapes, sizes in sizes_by_shapes.items()]
+        return Doubts.of_all(parts or [times.doubts([])])
+
+
+def like_requests(server: Server, size: int, count: int = 1) -> Pricing:
+    """So many requests of one size, and of the shape that the model was given."""
+    return Pricing(server, Traffic.of([0.0] * count, size))
+
+
+def capacity_per_s(server: Server, pricing: Pricing, requests: Iterable[int]) -> float:
+    """Executed requests a second, for traffic like these requests in this order."""
+    batches = _pack(server, pricing.traffic, requests)
+    sizes = pricing.traffic.size
+    times = [pricing.phases(batch, sum(sizes[request] for request in batch)) for batch in batches]
+    input_s, infer_s, output_s = (sum(time[phase] for time in times) for phase in range(3))
+    alone_s = input_s + infer_s + output_s + len(batches) * server.settings.execution_overhead_s
     if not alone_s:
         return math.inf
     busiest_engine_s = max(input_s, infer_s / server.lanes, output_s) if server.lanes else 0.0
     return sum(
-        requests / max(alone_s / instances, busiest_engine_s)
+        sum(map(len, batches)) / max(alone_s / instances, busiest_engine_s)
         for instances in Counter(server.placement.devices).values()
     )
 
@@ -141,21 +180,23 @@ def full_batch(server: Server) -> int:
     return server.config.largest_batch if batching.delay_s else batching.preferred_sizes[-1]
 
 
-def _pack(server: Server, sizes: Iterable[int], shapes: Iterable[int]) -> tuple[Counter[int], int]:
-    """The sizes of the full batches that the requests make, and how many requests those hold."""
-    limit, compares_shapes = full_batch(server), server.config.compares_shapes
+def _pack(server: Server, traffic: Traffic, requests: Iterable[int]) -> list[list[int]]:
+    """The full batches that the requests make."""
+    limit, compares_shapes = full_batch(server), server.loaded.compares_shapes
     # Without staging a batch is taken from the queue at once, so it holds no more than the queue does.
     most = batching.most_queued if (batching := server.config.batching) else 1
-    batches: Counter[int] = Counter()
-    packed = closed = total = waiting = last_shape = 0
-    for size, shape in zip(sizes, shapes, strict=False):
-        if total and (total + size > limit or waiting == most or (compares_shapes and shape != last_shape)):
-            batches[total] += 1
-            packed, closed, total, waiting = packed + waiting, closed + 1, 0, 0
-            if closed == _SAMPLED_BATCHES:
+    batches: list[list[int]] = []
+    batch: list[int] = []
+    total = 0
+    for request in requests:
+        differs = compares_shapes and batch and traffic.shape[request] != traffic.shape[batch[0]]
+        if batch and (total + traffic.size[request] > limit or len(batch) == most or differs):
+            batches.append(batch)
+            batch, total = [], 0
+            if len(batches) == _SAMPLED_BATCHES:
                 break
-        total, waiting, last_shape = total + size, waiting + 1, shape
-    if not batches and total:  # too few to fill one batch: repeat them
-        repeats = max(1, int(min(limit // total, most / waiting)))
-        return Counter({total * repeats: 1}), waiting * repeats
-    return batches, packed
+        batch.append(request)
+        total += traffic.size[request]
+    if not batches and batch:  # too few to fill one batch: repeat them
+        return [batch * max(1, int(min(limit // total, most / len(batch), MAX_REQUESTS // len(batch))))]
+    return batches

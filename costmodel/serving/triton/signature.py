@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from costmodel.binding.dimensions import batch_axis
 from costmodel.common.errors import FileError, suggest
 from costmodel.frontends.checked_graph import CheckedGraph, Dimension, Source
 from costmodel.ir.program import Program
 from costmodel.serving.triton.config import ModelConfig, TensorConfig
-from costmodel.serving.triton.repository import check_labels
 
 TRITON_TYPES = {
     **{name: f"TYPE_{name.upper()}" for name in ("bool", "string")},
@@ -22,8 +22,8 @@ _BY_POSITION = re.compile(r".*__(\d{1,6})")
 
 
 def leads_with_batch(source: Source) -> bool:
-    """Triton batches along the first axis, so that one must be free."""
-    return source.op == "Input" and bool(source.shape and not isinstance(source.shape[0], int))
+    """Triton batches along the first axis, so that one must be free, and no other be called the batch."""
+    return source.op == "Input" and batch_axis(source.shape or ()) == 0
 
 
 class Signature:
@@ -36,6 +36,14 @@ class Signature:
         stored = [tensor.name for tensor in config.inputs if tensor.optional and tensor.name in self._sources]
         self.inputs = self._matched("input", config.inputs, [*checked.inputs, *stored])
         made_by_triton = {name for entry in config.message.batch_input for name in entry.target_name}
+        #: The ragged inputs that the graph takes as Triton gives them: one flat tensor for a whole batch.
+        self.joined = frozenset(
+            tensor.name
+            for name, tensor in self.inputs.items()
+            if tensor.ragged and config.max_batch_size and len(self._sources[name].shape or ()) == 1
+        )
+        #: The inputs whose shape has no batch axis before it.
+        self.unbatched = self.joined | made_by_triton
         for name in checked.inputs if config.inputs else ():
             if name not in self.inputs and name not in made_by_triton:
                 raise self._error(f"the graph needs the input {name!r}, which is not listed. Add it")
@@ -46,6 +54,8 @@ class Signature:
         """The graph with its unnamed sizes filled in, and `dims` with the named ones added."""
         sizes, sources = dict(dims), dict(self._sources)
         for name, tensor in self.inputs.items():
+            if tensor.name in self.joined:
+                continue
             if name in shapes:  # the caller resizes it, so the config is held against that
                 lead = (None,) if leads_with_batch(sources[name]) else ()
                 self._shape(replace(sources[name], shape=(*lead, *shapes[name][len(lead) :])), tensor, sizes)
@@ -70,22 +80,21 @@ class Signature:
         outputs = self._matched("output", self._config.outputs, list(values))
         for name, tensor in outputs.items():
             value = values[name]
-            if value.guesses:
+            if value.guesses or self.joined:
                 continue
             shape = value.tensor.shape[bool(self._config.max_batch_size) :]
             fits = len(shape) == len(tensor.dims) and all(map(_agree, tensor.dims, shape))
             if not fits:
                 raise self._mismatch("output", tensor, value.tensor.shape)
-            check_labels(self._config, tensor, shape)
         return outputs
 
     def _matched(
         self, role: str, tensors: Sequence[TensorConfig], names: Sequence[str]
     ) -> dict[str, TensorConfig]:
-        matched = {}
+        matched, known = {}, set(names)
         for tensor in tensors:
             position = _BY_POSITION.fullmatch(tensor.name) if self._config.backend == "pytorch" else None
-            if tensor.name in names:
+            if tensor.name in known:
                 matched[tensor.name] = tensor
             elif position and int(position[1]) < len(names):
                 matched[names[int(position[1])]] = tensor

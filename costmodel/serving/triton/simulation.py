@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cached_property
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +19,14 @@ from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY
 from costmodel.serving.triton.records import PHASES, Fate
 from costmodel.serving.triton.repository import as_config
-from costmodel.serving.triton.server import Server, ServerSettings, capacity_per_s, full_batch
+from costmodel.serving.triton.server import (
+    Pricing,
+    Server,
+    ServerSettings,
+    capacity_per_s,
+    full_batch,
+    like_requests,
+)
 from costmodel.serving.triton.statistics import (
     Statistics,
     count_statistics,
@@ -28,7 +34,7 @@ from costmodel.serving.triton.statistics import (
     read_stats,
     side_by_side,
 )
-from costmodel.serving.workloads import Arrivals, Concurrency, Floats, Poisson, Schedule
+from costmodel.serving.workloads import Arrivals, Concurrency, Floats, Poisson, Schedule, Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,6 +80,7 @@ def simulate(
     cache_entries: int | None = None,
     gpus: int | None = None,
     min_compute_capability: float = OLD_MIN_COMPUTE_CAPABILITY,
+    auto_complete: bool = True,
 ) -> Simulation:
     """Run `workload` through Triton's scheduler, from an empty server until the last answer.
 
@@ -81,6 +88,7 @@ def simulate(
     `batch_latency` or `read_stats` returns, or any function from batch size to seconds, asked once a size.
     The execution overhead keeps an instance busy; the request overhead is seen only by the client.
     `cache_entries` bounds the response cache (0: the server has none). `gpus` is how many the server has.
+    `auto_complete` is False for a server started with --disable-auto-complete-config.
     """
     settings = ServerSettings(
         execution_overhead_s,
@@ -90,6 +98,7 @@ def simulate(
         cache_entries,
         gpus,
         min_compute_capability,
+        auto_complete,
     )
     if not isinstance(workload, Workload):
         raise OptionError(
@@ -99,14 +108,12 @@ def simulate(
         latency = latency.batch_latency()
     times = latency if isinstance(latency, BatchTimes) else FunctionTimes(latency)
     server = Server(as_config(config), times, settings)
-    return Simulation(server, _arrivals(server, workload))
+    return Simulation(server, workload)
 
 
 def _arrivals(server: Server, workload: Workload) -> Arrivals:
     if not isinstance(workload, Concurrency):
-        schedule = workload.schedule()
-        _check_something_fits(server.config, min(schedule.traffic.size))
-        return schedule
+        return workload.schedule()
     _check_something_fits(server.config, workload.batch_size)
     settings = server.settings
     cache_s = settings.cache_lookup_s + settings.cache_insertion_s if server.caches else 0.0
@@ -127,8 +134,9 @@ def _closed_loop_rate(server: Server, workload: Concurrency, turnaround_s: float
     """Roughly how fast the clients will send, so that a run past the limit is refused before it starts."""
     size, batching = workload.batch_size, server.config.batching
     a_batch = max(1, min(workload.clients, full_batch(server) // size))
-    cycle_s = sum(server.phases(a_batch * size)) + server.settings.execution_overhead_s + turnaround_s
-    capacity = capacity_per_s(server, repeat(size, a_batch), repeat(0))
+    pricing, batch = like_requests(server, size), [0] * a_batch
+    cycle_s = sum(pricing.phases(batch, a_batch * size)) + server.settings.execution_overhead_s + turnaround_s
+    capacity = capacity_per_s(server, pricing, batch)
     served = min(capacity, workload.clients / cycle_s if cycle_s else math.inf)
     room = batching.policies.get(batching.default_level, batching.default_policy).max_size if batching else 0
     if not room:
@@ -140,17 +148,23 @@ def _closed_loop_rate(server: Server, workload: Concurrency, turnaround_s: float
 class Simulation:
     """Every request's record and the figures drawn from them. Latencies are of the requests that succeed."""
 
-    def __init__(self, server: Server, arrivals: Arrivals) -> None:
-        self._server = server
+    def __init__(self, server: Server, workload: Workload) -> None:
+        arrivals = _arrivals(server, workload)
+        self._server, self._caches = server, server.caches
         self._schedule = arrivals if isinstance(arrivals, Schedule) else None
-        self._records = records = server.run(arrivals)
+        self._pricing = pricing = Pricing(server, arrivals.traffic)
+        if self._schedule:
+            _check_something_fits(server.config, min(pricing.traffic.size))
+        self._records = records = server.run(arrivals, pricing)
         self._send_s = np.asarray(records.traffic.send_s)
         self._sizes = np.asarray(records.traffic.size)
         self._latency_s = records.server_s + server.settings.request_overhead_s
         self._ok_latency_s = self._latency_s[records.is_ok]
-        doubts = server.times.doubts(np.unique(records.executions["batch_size"]).astype(int).tolist())
+        self._shape_notes = tuple(pricing.shapes.notes)
+        doubts = pricing.doubts()
+        self.workload = workload
         #: The notes that hold whatever the traffic.
-        self.model_notes = (*server.config.notes, *server.placement.notes, *doubts.notes)
+        self.model_notes = (*server.notes, *doubts.notes)
         #: The true batch times are likely between these multiples of the estimated ones.
         self.batch_time_band = doubts.band
 
@@ -190,10 +204,7 @@ class Simulation:
         """The request rate that full batches sustain, with this run's mix of sizes and cache hits."""
         fate = self._records.fate
         needs_work = (fate != Fate.CACHE_HIT) & (fate != Fate.TOO_LARGE)
-        shapes = np.asarray(self._records.traffic.shape)
-        executed = capacity_per_s(
-            self._server, map(int, self._sizes[needs_work]), map(int, shapes[needs_work])
-        )
+        executed = capacity_per_s(self._server, self._pricing, map(int, np.flatnonzero(needs_work)))
         return executed / float(needs_work.mean())
 
     @cached_property
@@ -262,7 +273,7 @@ class Simulation:
 
     def prometheus(self, summaries: bool = False) -> str:
         """What its /metrics would say; `summaries` adds the quantiles of summary_latencies=true."""
-        return prometheus_text(self._server, self._records, summaries)
+        return prometheus_text(self.config, self._caches, self._records, summaries)
 
     def compare(self, measured: Statistics | PathLike) -> pd.DataFrame:
         """`stats()` beside a real server's: columns predicted, measured and error (relative)."""
@@ -273,6 +284,10 @@ class Simulation:
     def to_dict(self) -> dict[str, Any]:
         figures = {name: getattr(self, name) for name in _FIGURES}
         return json_ready({"model": self.config.name, "version": self.config.version, **figures})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled without the server, whose batch times may be a function that cannot be."""
+        return {**vars(self), "capacity_per_s": self.capacity_per_s, "_server": None, "_pricing": None}
 
     def __str__(self) -> str:
         return render("text.serving.simulation_text", self)
@@ -300,16 +315,32 @@ class Simulation:
             notes.append(f"{outcomes['too_large']:,} requests exceed max_batch_size and are refused.")
         if 0 < outcomes["ok"] < _FEW_ANSWERS:
             notes.append(f"The percentiles rest on only {outcomes['ok']} answers.")
-        if self._server.caches and max(self._records.traffic.key) < 0:
+        if self._caches and max(self._records.traffic.key) < 0:
             notes.append("The response cache never hits, because the workload gives no keys.")
-        if self.config.has_variable_inputs and max(self._records.traffic.shape) > 0:
-            notes.append("Shape labels keep requests apart, but a batch takes as long whatever its shape.")
+        notes += [*_ignored_columns(self.config, self._records.traffic), *self._shape_notes]
         if band := self.batch_time_band:
             notes.append(
                 f"True batch times are likely {band[0]:.2f} to {band[1]:.2f} times the estimated ones, "
                 "and queueing magnifies the difference."
             )
         return notes
+
+
+def _ignored_columns(config: ModelConfig, traffic: Traffic) -> list[str]:
+    """What the requests ask for, and Triton passes over under this config."""
+    batching, notes = config.batching, []
+    levels = batching.priority_levels if batching else 0
+    if np.asarray(traffic.priority).max() > levels:
+        notes.append(
+            f"Triton ignores the requests' priorities above the config's priority_levels ({levels})."
+        )
+    policies = [batching.default_policy, *batching.policies.values()] if batching else []
+    if np.asarray(traffic.timeout_s).any() and not any(p.allows_override and p.timeout_s for p in policies):
+        notes.append(
+            "Triton ignores the requests' timeouts without allow_timeout_override and a default "
+            "timeout to shorten."
+        )
+    return notes
 
 
 def json_ready(figures: dict[str, Any]) -> dict[str, Any]:

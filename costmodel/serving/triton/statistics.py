@@ -15,7 +15,6 @@ from costmodel.common.files import PathLike, read_text
 from costmodel.serving.triton.batch_times import BatchTime, MeasuredTimes
 from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.records import PHASES, Records
-from costmodel.serving.triton.server import Server
 from costmodel.serving.workloads import Floats
 
 if TYPE_CHECKING:
@@ -128,7 +127,10 @@ def _choose(entries: list[Any], source: str, model: str | None, version: int | N
         raise OptionError(f"{source} holds several models; name one. {suggest('', names)}")
     if model is not None and model not in names:
         raise OptionError(f"{source} has no model {model!r}. {suggest(model, names)}")
-    versions = {_count(e, "version"): e for e in entries if model in (None, _field(e, "name", str))}
+    chosen = [entry for entry in entries if model in (None, _field(entry, "name", str))]
+    versions = {_count(entry, "version"): entry for entry in chosen}
+    if len(versions) < len(chosen):
+        raise ValueError("it lists one version of a model twice")
     if version is not None and version not in versions:
         raise OptionError(f"{source} has no version {version!r}. Choose from {sorted(versions)}.")
     return versions[max(versions) if version is None else version]
@@ -140,6 +142,9 @@ def _read_entry(entry: Any) -> Statistics:
         return {name: {key: _count(found[name], key) for key in ("count", "ns")} for name in names}
 
     inference_stats = _field(entry, "inference_stats", dict)
+    sizes = [_count(row, "batch_size") for row in _field(entry, "batch_stats", list)]
+    if len(set(sizes)) < len(sizes):
+        raise ValueError("'batch_stats' has two rows for one batch size")
     if not inference_stats:
         raise ValueError("the model has no 'inference_stats'")
     return _statistics(
@@ -178,13 +183,13 @@ def _count(parent: Any, name: str) -> int:
     return int(value)
 
 
-def prometheus_text(server: Server, records: Records, summaries: bool) -> str:
+def prometheus_text(config: ModelConfig, caches: bool, records: Records, summaries: bool) -> str:
     client = require("prometheus_client", "serving")
-    labels = {"model": server.config.name, "version": str(server.config.version)}
+    labels = {"model": config.name, "version": str(config.version)}
     # Triton cuts each request's time down to whole microseconds before it adds it.
     micros = {name: np.round(seconds * 1e9) // 1000 for name, seconds in records.durations().items()}
     families = []
-    for name, kind, meaning, samples in _metrics(server, records, micros, summaries):
+    for name, kind, meaning, samples in _metrics(caches, records, micros, summaries):
         family = client.Metric(name, meaning, kind)
         for suffix, more_labels, value in samples:
             family.add_sample(name + suffix, labels | more_labels, float(value))
@@ -195,7 +200,7 @@ def prometheus_text(server: Server, records: Records, summaries: bool) -> str:
 
 
 def _metrics(
-    server: Server, records: Records, micros: dict[str, Floats], summaries: bool
+    caches: bool, records: Records, micros: dict[str, Floats], summaries: bool
 ) -> Iterator[tuple[str, str, str, list[tuple[str, dict[str, str], Any]]]]:
     sizes = records.executions["batch_size"]
     counters = {
@@ -208,7 +213,7 @@ def _metrics(
             f"Sum of {part} time over requests",
             micros[name].sum(),
         )
-    for one, many in (("hit", "hits"), ("miss", "misses")) if server.caches else ():
+    for one, many in (("hit", "hits"), ("miss", "misses")) if caches else ():
         times = micros[f"cache_{one}"]
         counters[f"nv_cache_num_{many}_per_model"] = (f"Cache {many}", len(times))
         counters[f"nv_cache_{one}_duration_per_model"] = (f"Microseconds spent on cache {many}", times.sum())

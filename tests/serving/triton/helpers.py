@@ -36,6 +36,13 @@ def dense(batch="batch", features=1000):
     return graph
 
 
+def sequences(length="seq", first="batch"):
+    """On the round device, a token takes 0.2 ms."""
+    graph = Graph()
+    graph.op("y", "MatMul", graph.input("x", first, length, 1000), graph.weight("w", 1000, 1000))
+    return graph
+
+
 def with_unknown_op():
     graph = dense()
     graph.op("mystery", "custom.Mystery", "y")

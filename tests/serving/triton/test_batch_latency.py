@@ -7,8 +7,8 @@ import costmodel
 from costmodel import serving
 from costmodel.common.errors import DeviceError, FileError, InaccurateError, OptionError
 from tests import builders
-from tests.builders import ROUND, Graph, round_device
-from tests.serving.triton.helpers import config, dense, replay, with_unknown_op
+from tests.builders import ROUND, round_device
+from tests.serving.triton.helpers import config, dense, replay, sequences, with_unknown_op
 
 LINKED = round_device(host_link_gb_s=0.004)  # a sample of 4000 bytes takes 1 ms
 X = 'input { name: "x" data_type: TYPE_FP32 dims: 1000 } '
@@ -17,12 +17,6 @@ Y = 'output { name: "y" data_type: TYPE_FP32 dims: 1000 } '
 
 def lone_request(latency, more="", max_batch_size=8):
     return serving.simulate(config("", max_batch_size, more), latency, replay([0]))
-
-
-def sequences(length="seq"):
-    graph = Graph()
-    graph.op("y", "MatMul", graph.input("x", "batch", length, 1000), graph.weight("w", 1000, 1000))
-    return graph
 
 
 @pytest.mark.parametrize("size", [1, 3, 8])
@@ -99,6 +93,11 @@ def test_without_batching_the_dims_hold_every_axis():
     assert lone_request(latency, 'input { name: "x" dims: [50, 1000] }', 0).mean_s == pytest.approx(0.01)
 
 
+def test_a_batch_that_is_not_the_first_axis_is_not_tritons():
+    with pytest.raises(OptionError, match="first dimension"):
+        lone_request(serving.batch_latency(sequences("batch", first="time"), ROUND, dims={"time": 5}))
+
+
 def test_a_fixed_batch_is_served_one_at_a_time_or_refused():
     latency = serving.batch_latency(dense(batch=50), ROUND)
     assert lone_request(latency, max_batch_size=0).mean_s == pytest.approx(0.01)
@@ -142,8 +141,10 @@ def test_a_model_folder_gives_graph_and_config(tmp_path):
     (tmp_path / "config.pbtxt").write_text(text)
     (tmp_path / "labels.txt").write_text("label\n" * 20)
     assert serving.batch_latency(tmp_path, ROUND).estimate(2).macs == 2 * 4 * 20
-    with pytest.raises(FileError, match="20 labels, but output 'y' has 10"):
-        serving.batch_latency(serving.read_config(tmp_path, version=1), ROUND)
+    assert (
+        serving.batch_latency(serving.read_config(tmp_path, version=1), ROUND).estimate(2).macs == 2 * 4 * 10
+    )
+    assert serving.batch_latency(tmp_path, "l4").estimate(1).runtime == "onnxruntime"
 
 
 def test_instances_on_one_device_take_turns_and_overlap_their_copies():

@@ -5,7 +5,7 @@ import pytest
 
 from costmodel import serving
 from costmodel.common.errors import FileError, OptionError
-from tests.serving.triton.helpers import RECORDINGS, config, one_second, replay
+from tests.serving.triton.helpers import RECORDINGS, one_second, replay
 
 CLASSIFIER = """
 platform: "onnxruntime_onnx"  # the older way to name a backend
@@ -62,11 +62,10 @@ def test_a_repository_of_several_models_needs_a_name(tmp_path):
         serving.read_config(tmp_path, model="secnd")
 
 
-def test_labels_are_checked(tmp_path):
+def test_a_label_file_must_be_there_but_may_hold_anything(tmp_path):
     folder = model_folder(tmp_path)
-    (folder / "labels.txt").write_text("cat\ndog\n")
-    with pytest.raises(FileError, match="2 labels, but output 'y' has 3"):
-        serving.read_config(folder)
+    (folder / "labels.txt").write_bytes("cat\r\nbär\r\n".encode("latin-1"))
+    assert serving.read_config(folder).label_counts == {"y": 2}
     (folder / "labels.txt").unlink()
     with pytest.raises(FileError, match=r"labels\.txt"):
         serving.read_config(folder)
@@ -103,11 +102,6 @@ def test_the_json_of_a_running_server_is_a_config_too():
 def test_faults_are_named(text, message):
     with pytest.raises(FileError, match=message):
         serving.parse_config(text)
-
-
-def test_a_backend_that_may_add_batching_is_noted():
-    result = serving.simulate(config(more='backend: "onnxruntime"'), one_second, replay([0]))
-    assert any("may switch batching on" in note for note in result.notes)
 
 
 def test_importing_serving_is_light():
