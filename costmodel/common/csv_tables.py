@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
 
-from costmodel.common.errors import FileError
+from costmodel.common.errors import FileError, LimitError
 from costmodel.common.files import PathLike, read_text
 from costmodel.common.limits import MAX_TABLE_BYTES
 
@@ -17,6 +17,9 @@ from costmodel.common.limits import MAX_TABLE_BYTES
 _DELIMITERS = ";\t,"
 _MOST_TITLE_ROWS = 50
 _MOST_NAMES_SHOWN = 20
+_LONGEST_SHOWN = 100
+#: Every row takes room in every column, however short it is.
+_MOST_COLUMNS = 500
 #: How a number looks under each decimal mark, where the other mark may group thousands.
 _NUMBERS = {
     mark: re.compile(
@@ -52,7 +55,7 @@ class Table:
 
     def error(self, row: int, column: str, problem: str) -> FileError:
         """An error that names the line and value of a cell; `problem` continues the sentence."""
-        cell = self.columns[column][row]
+        cell = self.columns[column][row][:_LONGEST_SHOWN]
         return FileError(f"{self.source}, line {self.lines[row]}: {column} is {cell!r}, {problem}.")
 
     def numbers(self, column: str, blank: float | None = None) -> list[float]:
@@ -140,6 +143,8 @@ def parse_table(
     """`read_table`, for text that has been read already."""
     wanted = [[need] if isinstance(need, str) else list(need) for need in required]
     delimiter, header_line, names = _find_header(source, text, wanted)
+    if sum(map(bool, names)) > _MOST_COLUMNS:
+        raise LimitError(f"{source} has more than {_MOST_COLUMNS} columns. Remove those that are not needed.")
     check_spelling(source, names, [*optional, *(name for need in wanted for name in need)], optional)
     places = _places(source, header_line, names)
     table = Table(source, {name: [] for name in places}, [], delimiter)
@@ -184,7 +189,7 @@ def _respelling(unit: str, stem: str, choices: list[str]) -> str:
 
 def no_column(source: str, need: Sequence[str], names: Sequence[str]) -> str:
     """The message for a column that is missing. It suggests no name, as a near one may have another unit."""
-    shown = [repr(name[:60]) for name in names if name]
+    shown = [repr(name[:_LONGEST_SHOWN]) for name in names if name]
     has = ", ".join(shown[:_MOST_NAMES_SHOWN]) + ", ..." * (len(shown) > _MOST_NAMES_SHOWN)
     wanted = "such as " * (len(need) > 4) + " or ".join(map(repr, need[:4]))
     return f"{source} has no column {wanted}. It has {has or 'none'}."

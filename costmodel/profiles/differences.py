@@ -194,13 +194,17 @@ def _kernel_shapes(groups: Sequence[Group]) -> str | None:
 
 
 def _heavy_operands(groups: Sequence[Group]) -> str | None:
-    """For a profile that names no nodes: whether its convolutions and products read what ours do."""
+    """For a profile without output shapes: whether its convolutions and products read what ours do."""
     ours, theirs = (
         [each for each in side if each.family in HEAVY_FAMILIES and each.input_shapes and not each.inserted]
         for side in _sides(groups)
     )
     known = {_size(each, shape) for each in ours for shape in each.input_shapes}
-    unknown = [each for each in theirs if any(_size(each, shape) not in known for shape in _operands(each))]
+    unknown = [
+        each
+        for each in theirs
+        if not each.output_shapes and any(_size(each, shape) not in known for shape in _operands(each))
+    ]
     if not ours or 2 * _time_s(unknown) <= _time_s(theirs):
         return None
     first = unknown[0]

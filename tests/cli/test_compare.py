@@ -33,8 +33,8 @@ def test_a_spec_s_threads_are_lowered_to_the_machine_s(capsys, monkeypatch):
 
 
 def test_a_wrong_table_flag_keeps_the_timings(capsys):
-    assert main(["measure", "small.onnx", "--runs", "1", "--op", "Conv"]) != 0
-    assert "Latency" in capsys.readouterr().out
+    assert main(["measure", "small.onnx", "--runs", "1", "--json", "--top", "1"]) != 0
+    assert json.loads(capsys.readouterr().out)["latency_s"] > 0
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,7 @@ def test_a_doubtful_csv_is_refused(text, cause, tmp_path):
         ("name,avg_us,total_us\nconv,100,2000\ngemm,50,50\n", {}, 2050),
         ("Time (%),Total Time (ns),Instances,Name\n80,800000,20,a\n20,200000,10,b\n", {"runs": 10}, 100),
         ("name,self_time_us,total_time_us\nlinear,5,105\naddmm,100,100\n", {}, 105),
+        ("name,calls,total time\n,-,[ms]\nconv,2,0.1\nrelu,1,0.05\n", {}, 150),
         ("name,time,unit\nconv,0.1,ms\nrelu,50,us\n", {}, 150),
         ('name,time_us\nconv,"1,250.5"\nrelu,50\n', {}, 1300.5),
         ("name;time_us\nconv;1.250,5\nrelu;50\n", {}, 1300.5),
@@ -163,6 +164,7 @@ def test_totals_calls_and_runs_of_a_table(name, text, options, total_us, tmp_pat
         ("name,time_us\nstem,9\nblock,31\nblock.a,10\nblock.b,20\nhead,4\n", "kernel or the total"),
         ('name,time_us,comment\nconv,100,"slow\nrelu,50,\n', "line 2: a quote"),
         ('name,time_us,comment\nconv,100,"slow\nrelu,50,\ngemm,70,"fast\n', "line 2: a quote"),
+        ("name,time_us" + "".join(f",c{n}" for n in range(600)) + "\na,1\n", "500 columns"),
         ('"My run\nname,time_us\nconv,100\n', "line 1: a quote"),
     ],
 )
@@ -255,6 +257,13 @@ TRTEXEC_7 = """\
 [01/02/2021-10:00:00] [I]    act        4.00             0.00      8.3
 [01/02/2021-10:00:00] [I]  Total       48.00             0.05    100.0
 """
+
+
+def test_an_engine_s_layers_tell_its_precision(tmp_path):
+    operand = {"Dimensions": [1, 8], "Format/Datatype": "Row major linear FP16 format"}
+    layer = {"Name": "mm + act", "LayerType": "Convolution", "Inputs": [operand]}
+    (tmp_path / "net.graph.json").write_text(json.dumps({"Layers": [layer]}))
+    assert read(tmp_path, "net.profile.json", TRTEXEC).precision == "float16"
 
 
 def test_trtexec_s_totals_mend_its_rounded_averages(tmp_path):

@@ -24,9 +24,9 @@ _UNESCAPED = re.compile(
     r'(?="(?:, "pid"|, "[\w ]+": |,? ?$))',
     re.MULTILINE,
 )
-#: The element types of onnxruntime's and PyTorch's profiles.
+#: The element types of other tools' profiles.
 _PRECISIONS = {"float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16"}
-_PRECISIONS |= {"float16": "float16", "bfloat16": "bfloat16"}
+_PRECISIONS |= {"float16": "float16", "bfloat16": "bfloat16", "int8": "int8"}
 _QUANTISED = re.compile(r"Integer|^QLinear|^QGemm|^DynamicQuantizeMatMul|^quantized::")
 
 

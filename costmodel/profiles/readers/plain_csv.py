@@ -87,7 +87,7 @@ def recognises(text: str) -> bool:
 def read(file: Path, text: str, unit: str | None, warmup: int | None, runs: int | None) -> Profile:
     given = check_choice("unit", unit, _SECONDS) if unit is not None else None
     table = parse_table(str(file), text, [_NAMES, ["time_ms", "time_us", "duration_ms", "avg_ms", *_TIMES]])
-    table, parts = _without_repeated_headers(table)
+    table, parts = _without_repeated_headers(_with_units_row(table))
     if not len(table):
         raise FileError(f"{file} holds no timings: it has a header but no rows.")
     notes: list[str] = []
@@ -105,6 +105,19 @@ def read(file: Path, text: str, unit: str | None, warmup: int | None, runs: int 
 def _kernel(row: _Row) -> TimedKernel:
     op = row.op or op_in(row.name)
     return TimedKernel(row.name, row.time_s, op, fused_names(row.name), repeats=row.calls)
+
+
+def _with_units_row(table: Table) -> Table:
+    """Units in a row of their own, under the names, become part of those."""
+    firsts = {
+        name: column_name(cells[0]) for name, cells in table.columns.items() if name in _TIMES and cells
+    }
+    units = {name: _SPELLINGS[cell] for name, cell in firsts.items() if cell in _SPELLINGS}
+    if not units or any(_TIMES[name].unit not in (None, unit) for name, unit in units.items()):
+        return table
+    renamed = {name: f"{name}_{unit}" for name, unit in units.items() if _TIMES[name].unit is None}
+    columns = {renamed.get(name, name): cells[1:] for name, cells in table.columns.items()}
+    return replace(table, columns=columns, lines=table.lines[1:])
 
 
 def _without_repeated_headers(table: Table) -> tuple[Table, list[int]]:

@@ -19,11 +19,18 @@ from costmodel.ir.tensor import Shape
 from costmodel.profiles.kernel_names import family, fused_names, op_in
 from costmodel.profiles.kernel_times import Run, TimedKernel, kernel_table
 from costmodel.profiles.profile import Profile
-from costmodel.profiles.readers.events import MILLISECOND, duration, profile_name, profile_of_runs
+from costmodel.profiles.readers.events import (
+    MILLISECOND,
+    duration,
+    main_precision,
+    profile_name,
+    profile_of_runs,
+)
 
 _FACTS: dict[str, Any] = {"source": "trtexec", "runtime": "tensorrt"}
 _INSERTED = {"Reformatting CopyNode": "Reformat", "reshape_before_": "Shuffle", "reshape_after_": "Shuffle"}
 _LAYER_OPS = {"Convolution": "Conv", "Deconvolution": "ConvTranspose", "SoftMax": "Softmax", "Padding": "Pad"}
+_TYPES = {"fp32": "float", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "int8": "int8"}
 #: The summary lists minimum, maximum, mean, median and a percentile.
 _MEDIAN = 3
 _LOG_HEADER = re.compile(r"=== Profile \((\d+) iterations ?\) ===")
@@ -123,7 +130,18 @@ def _layer_profile(file: Path, entries: list[dict[str, Any]]) -> Profile:
             kernel = _kernel(str(entry["name"]), time_ms)
             kernels.append(_with_layer(kernel, layers[kernel.name]) if kernel.name in layers else kernel)
     notes = ("trtexec times each layer apart, so their sum can exceed the end-to-end time.",)
-    return Profile(name=profile_name(file), kernels=kernel_table(kernels), notes=notes, **_FACTS)
+    precision = main_precision(
+        (each.op, _input_type(layers.get(each.name, {})), each.time_s) for each in kernels
+    )
+    return Profile(
+        name=profile_name(file), kernels=kernel_table(kernels), precision=precision, notes=notes, **_FACTS
+    )
+
+
+def _input_type(layer: dict[str, Any]) -> str:
+    """From a description such as "Channel major FP16 format where channel % 8 == 0"."""
+    described = next((str(operand.get("Format/Datatype")) for operand in layer.get("Inputs", ())), "").lower()
+    return next((name for word, name in _TYPES.items() if word in described), "")
 
 
 def _kernel(name: str, time_ms: Any) -> TimedKernel:
