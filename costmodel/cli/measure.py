@@ -116,7 +116,7 @@ def _show(profile: Profile, reports: list[str] | None, as_json: bool, *table_opt
         try:
             text = common.with_tables(profile, as_json, *table_options)
         except CostModelError:
-            # A wrong table flag must not cost the timings.
+            # A table that fails must not cost the timings.
             print(common.with_tables(profile, as_json, None, None, None, None, None))
             raise
         print(text)

@@ -32,9 +32,13 @@ def test_a_spec_s_threads_are_lowered_to_the_machine_s(capsys, monkeypatch):
     assert "64 threads and this machine 1" in printed.err
 
 
-def test_a_wrong_table_flag_keeps_the_timings(capsys):
-    assert main(["measure", "small.onnx", "--runs", "1", "--json", "--top", "1"]) != 0
-    assert json.loads(capsys.readouterr().out)["latency_s"] > 0
+def test_a_table_that_fails_keeps_the_timings(capsys, monkeypatch):
+    def refuse(*_):
+        raise costmodel.CostModelError("No such table.")
+
+    monkeypatch.setattr("costmodel.reports.text.tables.table_text", refuse)
+    assert main(["measure", "small.onnx", "--runs", "1", "--table", "op"]) != 0
+    assert "Latency" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

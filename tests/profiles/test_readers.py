@@ -266,6 +266,12 @@ def test_an_engine_s_layers_tell_its_precision(tmp_path):
     assert read(tmp_path, "net.profile.json", TRTEXEC).precision == "float16"
 
 
+@pytest.mark.parametrize("log", [MACE, RTEN, TRTEXEC_7])
+def test_a_log_as_copied_from_a_terminal_or_a_page(log, tmp_path):
+    copied = "".join(f"\x1b[32m{line}\x1b[0m\n" for line in log.replace(" ", "\xa0").splitlines())
+    assert times_us(read(tmp_path, "copied.log", copied)) == times_us(read(tmp_path, "clean.log", log))
+
+
 def test_trtexec_s_totals_mend_its_rounded_averages(tmp_path):
     profile = read(tmp_path, "run.log", TRTEXEC_7)
     assert times_us(profile) == {"mm": 44, "act": 4} and profile.latency_s == pytest.approx(45e-6)

@@ -15,6 +15,7 @@ from costmodel.profiles.readers.events import parse_json, spans
 from costmodel.profiles.readers.onnxruntime import is_node
 
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _FORMATS = (
     "an onnxruntime profile, a trtexec layer profile, a PyTorch profiler trace, a MACE benchmark log, "
     "rten's timing text or a CSV of name and time"
@@ -85,6 +86,7 @@ def _read_tool_output(
 ) -> Profile | None:
     if _JSON.match(text):
         return _read_json(file, text, warmup, span, runs)
+    text = _COLOURS.sub("", text).replace("\N{NO-BREAK SPACE}", " ")  # As copied from a terminal or a page.
     if mace.recognises(text):
         return mace.read(file, text)
     if rten.recognises(text):
