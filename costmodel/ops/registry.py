@@ -5,6 +5,7 @@ from costmodel.ir.node import Node
 from costmodel.ir.work import Kind, Work
 from costmodel.ops import (  # noqa: F401
     attention,
+    collectives,
     control,
     convolution,
     einsum,
@@ -25,9 +26,9 @@ from costmodel.ops import (  # noqa: F401
     sparse_attention,
 )
 from costmodel.ops.counting import work
-from costmodel.ops.rules import RULES, SHAPE_RULES
+from costmodel.ops.rules import GRADIENT_RULES, RULES, SHAPE_RULES
 
-__all__ = ["RULES", "SHAPE_RULES", "work_of"]
+__all__ = ["GRADIENT_RULES", "RULES", "SHAPE_RULES", "work_of"]
 
 
 def work_of(node: Node) -> Work:

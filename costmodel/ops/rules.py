@@ -1,11 +1,14 @@
-"""The tables of work rules and shape rules, and the decorators that fill them."""
+"""The tables of work, shape and gradient rules, and the decorators that fill them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from costmodel.ir.node import Node
+from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import Shape, Tensor
 from costmodel.ir.work import Work
 
+AnyRule = TypeVar("AnyRule")
 #: Raises ValueError where the operands contradict each other.
 Rule = Callable[[Node], Work]
 RULES: dict[str, Rule] = {}
@@ -20,14 +23,7 @@ SHAPE_CORRECTIONS: dict[str, ShapeCorrection] = {}
 
 
 def rule(*qualified_ops: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        for op in qualified_ops:
-            if op in RULES:
-                raise ValueError(f"{op} has two work rules")
-            RULES[op] = function
-        return function
-
-    return register
+    return _registering(RULES, "work", qualified_ops)
 
 
 class NeedsValue(Exception):
@@ -39,19 +35,39 @@ class NeedsValue(Exception):
 
 
 def shape_rule(*qualified_ops: str) -> Callable[[ShapeRule], ShapeRule]:
-    def register(rule: ShapeRule) -> ShapeRule:
-        for op in qualified_ops:
-            if op in SHAPE_RULES:
-                raise ValueError(f"{op} has two shape rules")
-            SHAPE_RULES[op] = rule
-        return rule
-
-    return register
+    return _registering(SHAPE_RULES, "shape", qualified_ops)
 
 
 def shape_correction(*ops: str) -> Callable[[ShapeCorrection], ShapeCorrection]:
     def register(correction: ShapeCorrection) -> ShapeCorrection:
         SHAPE_CORRECTIONS.update(dict.fromkeys(ops, correction))
         return correction
+
+    return register
+
+
+class Emit(Protocol):
+    """Adds a step to the backward pass, and returns its result."""
+
+    def __call__(self, op: str, *operands: Value, **attrs: Any) -> Value: ...
+
+
+#: From a step, one of its operand slots and the gradient of its result, to the gradient of that operand.
+#: What it reads of the step stays alive until then.
+GradientRule = Callable[[Emit, Step, int, Value], Value]
+GRADIENT_RULES: dict[str, GradientRule] = {}
+
+
+def gradient(*qualified_ops: str) -> Callable[[GradientRule], GradientRule]:
+    return _registering(GRADIENT_RULES, "gradient", qualified_ops)
+
+
+def _registering(table: dict[str, AnyRule], kind: str, ops: Sequence[str]) -> Callable[[AnyRule], AnyRule]:
+    def register(function: AnyRule) -> AnyRule:
+        for op in ops:
+            if op in table:
+                raise ValueError(f"{op} has two {kind} rules")
+            table[op] = function
+        return function
 
     return register
