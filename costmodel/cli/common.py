@@ -29,6 +29,12 @@ WeightDtype = Annotated[str | None, typer.Option(help="Weight-only quantisation,
 RuntimeName = Annotated[
     str | None, typer.Option("--runtime", help="plain, onnxruntime, pytorch, pytorch-compile or tensorrt.")
 ]
+CudaGraph = Annotated[
+    bool | None,
+    typer.Option(
+        "--cuda-graph/--no-cuda-graph", help="Replay as a CUDA graph. Default: the runtime's own way."
+    ),
+]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.")]
 Layout = Annotated[str | None, typer.Option(help="channels_last, for convolutions on a GPU.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]

@@ -22,6 +22,7 @@ def estimate_command(
     dtype: common.Dtype = None,
     weight_dtype: common.WeightDtype = None,
     runtime: common.RuntimeName = None,
+    cuda_graph: common.CudaGraph = None,
     threads: common.Threads = None,
     layout: common.Layout = None,
     policy: Annotated[
@@ -50,6 +51,7 @@ def estimate_command(
         dtype=dtype,
         weight_dtype=weight_dtype,
         runtime=runtime,
+        cuda_graph=cuda_graph,
         threads=threads,
         layout=layout,
         policy=policy,
@@ -72,6 +74,7 @@ def llm_command(
         str | None, typer.Option(help="Of activations and the KV cache: float16, bfloat16 or float32.")
     ] = None,
     runtime: common.RuntimeName = None,
+    cuda_graph: common.CudaGraph = None,
     threads: common.Threads = None,
     as_json: common.AsJson = False,
 ) -> None:
@@ -88,6 +91,7 @@ def llm_command(
         block_size=block_size,
         dtype=dtype,
         runtime=runtime,
+        cuda_graph=cuda_graph,
         threads=threads,
     )
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)

@@ -39,6 +39,7 @@ def command(
     ] = None,
     weight_dtype: Annotated[Many, typer.Option(help="Weight-only quantisations: stored,int4.")] = None,
     runtime: Annotated[Many, typer.Option(help="Runtimes: pytorch,tensorrt.")] = None,
+    cuda_graph: common.CudaGraph = None,
     threads: Annotated[Many, typer.Option(help="CPU threads: 1,4.")] = None,
     layout: Annotated[Many, typer.Option(help="channels_first,channels_last.")] = None,
     include_transfers: Annotated[
@@ -70,6 +71,7 @@ def command(
         "include_transfers": include_transfers,
     }
     options: dict[str, Any] = {name: given for name, given in settings.items() if given}
+    options["cuda_graph"] = cuda_graph
     specs = [
         part
         for text in devices

@@ -132,7 +132,7 @@ def estimate_llm(
         max_batch=largest(1, prompt + generate - 1),
         max_prefill_batch=largest(prompt, 0),
         inaccurate_share=max(prefill.inaccurate_share, decode.inaccurate_share),
-        notes=(*dict.fromkeys(prefill.notes + decode.notes), *_notes(model, prompt + generate)),
+        notes=(*dict.fromkeys(prefill.notes + decode.notes + last.notes), *_notes(model, prompt + generate)),
         prefill=prefill,
         decode=decode,
     )

@@ -57,7 +57,10 @@ class LargestBatch(int):
         marked = len(self.estimate.inaccurate_nodes)
         doubt = f", {marked} inaccurate node(s)" if marked else ""
         doubt += "" if can_run(self.estimate) else f", but {self.estimate.runtime} cannot run it there"
-        return f"<{self.dim}={int(self)}, limited by {self.limited_by}{doubt}>"
+        doubt += ", near the memory limit" * self.estimate.near_memory_limit * (self.limited_by != "memory")
+        guess = self.estimate.guessed_size
+        first = f"on a guessed size, to pin with {guess.fix}: " if guess else ""
+        return f"<{first}{self.dim}={int(self)}, limited by {self.limited_by}{doubt}>"
 
 
 def max_batch(

@@ -1,6 +1,5 @@
 """A sweep's points: the figures that each comes back as, and their table with cost and the Pareto front."""
 
-import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import inf, isnan, nan
 from numbers import Number
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from costmodel.common.caveats import Reason
 from costmodel.common.errors import CostModelError, DeviceError, FileError, OptionError
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.result import Estimate
@@ -22,8 +22,6 @@ from costmodel.planning.option_grid import Setting
 MOST_MARKED_SHARE = 0.5
 _SECONDS_AN_HOUR = 3600
 _CAUSES_NOTED = 3
-#: How a runtime's note or caveat says that the real one would refuse.
-_CANNOT_RUN = re.compile(r"\b(does not|cannot) (run|build)\b")
 _NO_BATCH = (
     "Nothing says which axis is a batch, so throughput and cost count a run as one inference. "
     "If the leading axis is one, give its size as batch=."
@@ -40,6 +38,11 @@ _RESULTS: dict[str, Any] = {
     "inferences": "Int64",
     "pareto": bool,
     "error": object,
+    "reserved_memory_bytes": "Int64",
+    "near_memory_limit": object,
+    "tf32": object,
+    "cuda_graph": object,
+    "guessed_size": object,
     "can_run": object,
     "notes": object,
 }
@@ -59,6 +62,12 @@ class Figures(NamedTuple):
     bottleneck: str
     inaccurate_share: float
     inferences: int
+    reserved_memory_bytes: int | None
+    near_memory_limit: bool
+    tf32: str | None
+    cuda_graph: bool | None
+    #: The argument that pins it.
+    guessed_size: str | None
     can_run: bool
     notes: tuple[str, ...]
     #: Equal for the points of a graph whose inferences are the same job, so that they can be compared.
@@ -111,6 +120,11 @@ class Evaluator:
             bottleneck=result.bottleneck,
             inaccurate_share=result.inaccurate_share,
             inferences=1 if batch.inferences is None else batch.inferences,
+            reserved_memory_bytes=result.reserved_memory_bytes,
+            near_memory_limit=result.near_memory_limit,
+            tf32=result.tf32,
+            cuda_graph=result.cuda_graph,
+            guessed_size=guess.fix if (guess := result.guessed_size) else None,
             can_run=can_run(result),
             notes=tuple(_notes(result, batch)),
             workload=(batch.job, steering),
@@ -124,15 +138,17 @@ class Evaluator:
 
 
 def can_run(result: Estimate) -> bool:
-    causes = result.rows("caveats") if result.inaccurate_nodes else ()
-    return not any(_CANNOT_RUN.search(text) for text in (*result.notes, *(c.detail for c in causes)))
+    return all(cause.reason != Reason.CANNOT_RUN for cause in result.rows("caveats"))
 
 
 def _notes(result: Estimate, batch: Batch) -> Iterator[str]:
-    causes = result.rows("caveats") if result.inaccurate_nodes else ()
-    for cause in sorted(causes, key=lambda cause: -cause.share)[:_CAUSES_NOTED]:
-        yield f"Inaccurate, {cause.reason}: {cause.detail}. Fix: {cause.fix}"
     yield from result.notes
+    guess = result.guessed_size
+    causes = sorted(
+        result.rows("caveats"), key=lambda cause: (cause.reason != Reason.CANNOT_RUN, -cause.share)
+    )
+    for cause in [cause for cause in causes if cause != guess][:_CAUSES_NOTED]:
+        yield f"{cause.reason.capitalize()}: {cause.detail}. Fix: {cause.fix}"
     if batch.inferences is None:
         yield _NO_BATCH
 
@@ -158,7 +174,7 @@ def tabulate(
         cells = [_cell(setting.read(row.options)) for row in rows]
         columns[heading] = _column(cells, object) if None in cells else cells
     for name, dtype in _RESULTS.items():
-        if name != "cost_per_million" or prices is not None:
+        if name not in columns and (name != "cost_per_million" or prices is not None):
             columns[name] = _column([result.get(name) for result in results], dtype)
     return pd.DataFrame(columns, copy=False)
 

@@ -6,6 +6,7 @@ The latter is in protobuf's text format, and its times are whole microseconds.
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
+from textwrap import wrap
 
 from google.protobuf.text_encoding import CEscape
 
@@ -14,9 +15,10 @@ from costmodel.estimator.result import Estimate
 from costmodel.estimator.result_rows import NodeRow, TensorRow
 from costmodel.ir.tensor import Shape
 from costmodel.reports.drawing import CRITICAL, INACCURATE, MUTED, heat
-from costmodel.reports.text.estimate import title
+from costmodel.reports.text.estimate import heading_lines
 from costmodel.reports.units import printable, seconds
 
+_HEADING_WIDTH = 100
 #: Graphviz reads backslash codes and HTML entities inside a quoted label.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "<": "&lt;", ">": "&gt;"})
 #: Other types are left unset: older copies of the schema refuse their names.
@@ -36,9 +38,9 @@ def dot(estimate: Estimate) -> str:
     ids = {node.name: f"n{index}" for index, node in enumerate(nodes)}
     longest_s = max((node.time_s for node in nodes), default=0.0) or 1.0
     critical, steps = set(estimate.critical_path), set(pairwise(estimate.critical_path))
+    heading = [part for line in heading_lines(estimate) for part in wrap(line, _HEADING_WIDTH)]
     lines = [
-        f"graph [label={_label(title(estimate), seconds(estimate.latency_s))}, "
-        "labelloc=t, fontname=Helvetica]",
+        f"graph [label={_label(*heading)}, labelloc=t, fontname=Helvetica]",
         f'node [shape=box, style="rounded,filled", color="{MUTED}", fontname=Helvetica, fontsize=11]',
         f'edge [color="{MUTED}"]',
     ]
@@ -63,6 +65,7 @@ def _label(*lines: str) -> str:
 def cost_graph_def(estimate: Estimate) -> str:
     graph = _Graph(estimate)
     lines = ["# proto-file: tensorflow/core/framework/cost_graph.proto", "# proto-message: CostGraphDef"]
+    lines += [f"# {printable(line)}" for line in heading_lines(estimate)]
     for node in estimate.rows("nodes"):
         lines += ["node {", *(f"  {line}" for line in graph.fields(node)), "}"]
     return "\n".join(lines) + "\n"

@@ -91,11 +91,20 @@ def estimate_overview(estimate: Estimate) -> Overview:
     return Overview(
         title=estimate_text.title(estimate),
         conditions=estimate_text.conditions(estimate),
+        warnings=_with_flags(estimate),
         facts=list(_estimate_facts(estimate)),
-        notes=estimate.notes,
+        notes=estimate_text.further_notes(estimate),
         problems={"Why nodes are inaccurate": _causes(estimate)} if estimate.inaccurate_nodes else {},
         tables=_shared_tables(estimate) | {NODES: nodes},
     )
+
+
+def _with_flags(estimate: Estimate) -> list[str]:
+    """A file does not know whether its reader works in Python or on the command line."""
+    warnings, guess = estimate_text.warnings(estimate), estimate.guessed_size
+    if guess and (flag := _flag_form(guess.fix)):
+        warnings[0] += f" On the command line: {flag}"
+    return warnings
 
 
 def nodes_with_shares(estimate: Estimate) -> pd.DataFrame:
@@ -106,13 +115,17 @@ def nodes_with_shares(estimate: Estimate) -> pd.DataFrame:
 def _estimate_facts(estimate: Estimate) -> Iterator[Fact]:
     band = estimate_text.likely(estimate)
     proviso = ", if the guesses below are right" * bool(band and estimate.inaccurate_nodes)
-    yield Fact("Latency", seconds(estimate.latency_s), band + proviso or "no validated interval")
+    lacking = "at the guessed size" if estimate.guessed_size else "no validated interval"
+    yield Fact("Latency", seconds(estimate.latency_s), band + proviso or lacking)
     yield Fact("Bottleneck", estimate.bottleneck, estimate_text.bounds(estimate))
     devices = estimate.rows("memory")
     for device in devices:
         label = "Peak memory" + f" on {device.name}" * (len(devices) > 1)
-        detail = f"{estimate_text.memory_parts(device)}; {estimate_text.memory_verdict(device)}"
-        yield Fact(label, size(device.peak_bytes), detail, alarm=device.fits is False)
+        detail = f"{estimate_text.memory_parts(device)}; {estimate_text.memory_verdict(estimate, device)}"
+        if len(devices) == 1 and (reserved := estimate_text.reserved_memory(estimate)):
+            detail += f"; {reserved} reserved"
+        alarm = device.fits is False or estimate.near_memory_limit
+        yield Fact(label, size(device.peak_bytes), detail, alarm)
     work = f"{count(estimate.flops)} FLOPs, {count(estimate.parameters)} parameters"
     yield Fact("Work", f"{count(estimate.macs)} MACs", work)
     nodes = f"{len(estimate.inaccurate_nodes):,} of {plural(len(estimate.nodes), 'node')}"
@@ -180,12 +193,14 @@ def _shared_tables(result: Estimate | Profile) -> dict[str, pd.DataFrame]:
 def comparison_overview(comparison: Comparison) -> Overview:
     rows = comparison.table.drop(columns=_LEFT_OUT, errors="ignore").rename(columns={"level": "matched_by"})
     rows["matched_by"] = rows["matched_by"].replace("", "unmatched")
+    guesses = [note for note in comparison.notes if "guessed size" in note]
     against = "predicted against measured" if comparison.kind == "prediction" else "against a baseline"
     return Overview(
         title=f"{comparison.subject.name}, {against}",
         conditions="" if comparison.basis == "latency" else "sums of kernels, for lack of an end-to-end time",
+        warnings=guesses,
         facts=list(_comparison_facts(comparison)),
-        notes=comparison.notes,
+        notes=[note for note in comparison.notes if note not in guesses],
         problems={},
         tables={
             "Gaps by operator": comparison.by_op(),

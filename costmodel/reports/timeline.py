@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from costmodel.estimator.lowering import HOST
 from costmodel.estimator.result import Estimate
+from costmodel.reports.text.estimate import heading_lines, warnings
 
 if TYPE_CHECKING:
     from costmodel.profiles.profile import Profile
@@ -76,8 +77,14 @@ def trace(result: Estimate | Profile) -> str:
         ]
     title = f"{result.name} ({'predicted' if predicted else 'measured'})"
     names = [_event("M", "process_name", {"name": title})]
+    said = heading_lines(result) if isinstance(result, Estimate) else list(result.notes)
+    if isinstance(result, Estimate) and (first := warnings(result)):
+        names.append(_event("M", "process_labels", {"labels": " ".join(first)}))
     names += [_event("M", "thread_name", {"name": lane}, thread) for lane, thread in lanes.items()]
-    return json.dumps({"traceEvents": names + events, "displayTimeUnit": "ns"}) + "\n"
+    return (
+        json.dumps({"otherData": {"notes": said}, "traceEvents": names + events, "displayTimeUnit": "ns"})
+        + "\n"
+    )
 
 
 def _event(phase: str, name: str, details: dict[str, Any], thread: int = 0) -> dict[str, Any]:

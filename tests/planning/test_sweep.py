@@ -26,7 +26,9 @@ def test_each_row_is_the_estimate_of_its_point(serial):
 
 
 def test_prices_give_a_cost_and_a_front_that_nothing_beats():
-    table = costmodel.sweep("resnet50", ["t4", "l4"], prices={"T4": 0.5, "l4": 0.8}, **GRID)
+    table = costmodel.sweep(
+        "resnet50", ["t4", "l4"], runtime="tensorrt", prices={"T4": 0.5, "l4": 0.8}, **GRID
+    )
     first = table.iloc[0]
     assert first.cost_per_million == pytest.approx(0.5 / 3600 * 1e6 * first.latency_s)
     for row in table.itertuples():
@@ -127,7 +129,7 @@ def test_a_point_that_cannot_run_keeps_its_note_and_is_not_the_best(tmp_path):
 
 def test_a_mostly_marked_point_is_not_the_best_and_names_its_fix():
     (row,) = costmodel.sweep(graph_of("batch,seq"), "l4", batch=2).itertuples()
-    assert not row.pareto and "dims={'seq': N}" in row.notes[0]
+    assert not row.pareto and row.guessed_size == "dims={'seq': N}" and row.guessed_size in row.notes[0]
 
 
 def test_a_price_list_may_be_a_series_and_an_unpriced_device_says_so():

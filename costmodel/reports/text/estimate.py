@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from costmodel.common.caveats import Reason
+from costmodel.estimator.result import Estimate
 from costmodel.reports.units import count, percent, plural, printable, seconds, size
 
 if TYPE_CHECKING:
-    from costmodel.estimator.result import Estimate
     from costmodel.estimator.result_rows import MemoryRow
     from costmodel.planning.generation import LlmEstimate
     from costmodel.profiles.comparison import Side
@@ -19,15 +20,49 @@ _TOP_CAUSES = 8
 
 
 def summary(estimate: Estimate) -> str:
-    sections = [_answer(estimate), _operators(estimate), _doubts(estimate), _notes(estimate)]
+    sections = [
+        warnings(estimate),
+        _answer(estimate),
+        _operators(estimate),
+        _doubts(estimate),
+        _notes(estimate),
+    ]
     return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
+
+
+def heading_lines(estimate: Estimate) -> list[str]:
+    """The answer and all that qualifies it, for a format that has room for a few lines only."""
+    answer = f"{title(estimate)} ({conditions(estimate)}): {seconds(estimate.latency_s)}"
+    too_large = ["It does not fit in memory."] * (estimate.fits is False)
+    return [*warnings(estimate), answer, *too_large, *further_notes(estimate)]
+
+
+def warnings(estimate: Estimate) -> list[str]:
+    """What a reader must know before any figure."""
+    guess = estimate.guessed_size
+    found = (
+        [f"This rests on a guessed size. Pin it first with {guess.fix} ({guess.detail})."] if guess else []
+    )
+    refusals = [cause.detail for cause in estimate.rows("caveats") if cause.reason == Reason.CANNOT_RUN]
+    if refusals:
+        others = f", and {len(refusals) - 1} more" * (len(refusals) > 1)
+        found.append(f"This cannot run as it is: {refusals[0]}{others}.")
+    return found
+
+
+def further_notes(estimate: Estimate) -> list[str]:
+    """Without the one that `warnings` has given."""
+    guess = estimate.guessed_size
+    return [note for note in estimate.notes if not (guess and guess.detail in note)]
 
 
 def conditions(estimate: Estimate | Side) -> str:
     """The runtime, precision and sizes that were estimated."""
     parts = [
         estimate.runtime,
+        _launching(estimate) if isinstance(estimate, Estimate) else None,
         estimate.dtype,
+        _tf32(estimate) if isinstance(estimate, Estimate) else None,
         estimate.weight_dtype and f"{estimate.weight_dtype} weights",
         estimate.layout,
         plural(estimate.threads, "thread") if estimate.threads else None,
@@ -36,13 +71,27 @@ def conditions(estimate: Estimate | Side) -> str:
     return ", ".join(filter(None, parts))
 
 
+def _launching(estimate: Estimate) -> str | None:
+    return {True: "CUDA graph", False: "no CUDA graph", None: None}[estimate.cuda_graph]
+
+
+def _tf32(estimate: Estimate) -> str | None:
+    """Nothing where `dtype` says it already, or no device has TF32."""
+    if estimate.tf32 == "off":
+        offered = any("tf32" in spec["peak_tflops"] for spec in estimate.specs.values())
+        return "TF32 off" if offered and estimate.dtype in (None, "float32") else None
+    if estimate.tf32 == "all":
+        return None if estimate.dtype == "tf32" else "TF32"
+    return estimate.tf32 and f"TF32 {estimate.tf32}"
+
+
 def title(estimate: Estimate) -> str:
     return f"{estimate.name} on {estimate.device_name}"
 
 
 def likely(estimate: Estimate) -> str:
-    """Empty where no validation gives an interval."""
-    band = estimate.interval_s
+    """Empty where no validation gives an interval. Old saved reports have one even for a guessed size."""
+    band = None if estimate.guessed_size else estimate.interval_s
     return f"likely {seconds(band[0])} to {seconds(band[1])}" if band else ""
 
 
@@ -56,11 +105,26 @@ def memory_parts(device: MemoryRow) -> str:
     return f"{size(device.weight_bytes)} weights + {size(device.activation_bytes)} activations"
 
 
-def memory_verdict(device: MemoryRow) -> str:
+def memory_verdict(estimate: Estimate, device: MemoryRow) -> str:
     if device.capacity_bytes is None:
         return "the spec gives no memory size"
+    verdict = "fits" if device.fits else "DOES NOT FIT"
+    if estimate.near_memory_limit and len(estimate.specs) == 1:
+        verdict = "ONLY JUST fits" if device.fits else "DOES NOT FIT, narrowly,"
+    offered, advertised_gib = (
+        size(device.capacity_bytes),
+        estimate.specs.get(device.name, {}).get("memory_gib"),
+    )
+    if advertised_gib and offered != size(advertised_gib * 2**30):
+        offered += f" usable of {advertised_gib:g} GiB"
     reserve = f", with {size(device.reserve_bytes)} for the runtime" if device.reserve_bytes else ""
-    return f"{'fits' if device.fits else 'DOES NOT FIT'} in {size(device.capacity_bytes)}{reserve}"
+    return f"{verdict} in {offered}{reserve}"
+
+
+def reserved_memory(estimate: Estimate) -> str:
+    """Empty where it reads the same as the peak, or a saved report lacks it."""
+    reserved = size(estimate.reserved_memory_bytes or estimate.peak_memory_bytes)
+    return "" if reserved == size(estimate.peak_memory_bytes) else reserved
 
 
 def _latency(estimate: Estimate) -> str:
@@ -76,7 +140,9 @@ def _answer(estimate: Estimate) -> Iterator[str]:
     for index, device in enumerate(devices):
         label, name = "" if index else "Peak memory", f"{device.name}: " * (len(devices) > 1)
         peak = f"{size(device.peak_bytes)} ({memory_parts(device)})"
-        yield f"  {label:<13}{name}{peak}; {memory_verdict(device)}"
+        yield f"  {label:<13}{name}{peak}; {memory_verdict(estimate, device)}"
+    if reserved := reserved_memory(estimate):
+        yield f"  Reserved     {reserved}, with the allocator's slack"
     yield (
         f"  Work         {count(estimate.macs)} MACs, {count(estimate.flops)} FLOPs, "
         f"{count(estimate.parameters)} parameters"
@@ -118,7 +184,7 @@ def _doubts(estimate: Estimate) -> Iterator[str]:
 
 
 def _notes(estimate: Estimate) -> Iterator[str]:
-    return (f"Note: {note}" for note in estimate.notes)
+    return (f"Note: {note}" for note in further_notes(estimate))
 
 
 def generation_text(llm: LlmEstimate) -> str:
@@ -126,10 +192,17 @@ def generation_text(llm: LlmEstimate) -> str:
 
 
 def _generation_lines(llm: LlmEstimate) -> Iterator[str]:
+    yield from dict.fromkeys(warnings(llm.prefill) + warnings(llm.decode))
     blocks = f" in blocks of {llm.block_size}" if llm.block_size else ""
     precision = f"{llm.dtype}, {llm.weight_bits}-bit weights{blocks}"
+    how = [
+        llm.runtime,
+        _launching(llm.decode),
+        precision,
+        _tf32(llm.decode) if llm.dtype == "float32" else None,
+    ]
     model = f"{llm.name} of {count(llm.parameters)} parameters"
-    yield f"{model} on {llm.device_name} ({llm.runtime}, {precision})"
+    yield f"{model} on {llm.device_name} ({', '.join(filter(None, how))})"
     yield f"batch {llm.batch}, a prompt of {llm.prompt:,} tokens, {llm.generate:,} generated"
     each = f" ({llm.tokens_per_s / llm.batch:,.1f} for each sequence)" * (llm.batch > 1)
     verdict = {True: "fits", False: "does NOT fit", None: "the spec gives no memory size"}[llm.fits]

@@ -18,8 +18,10 @@ from costmodel.reports.units import plural, printable
 
 _MOST_NOTES = 24
 _MOST_CAUSES = 8
+#: Printed only where some point has another value.
+_USUAL = {"can_run": True, "tf32": "off", "cuda_graph": False}
 #: The notes tell of these, or they are details for --json.
-_NOT_PRINTED = ["inferences", "tf32", "reserved_memory_bytes", "near_memory_limit", "guessed_size"]
+_NOT_PRINTED = ["inferences", "reserved_memory_bytes", "near_memory_limit", "guessed_size"]
 
 
 def sweep_text(table: pd.DataFrame) -> str:
@@ -31,14 +33,15 @@ def sweep_text(table: pd.DataFrame) -> str:
         shown["inaccurate_share"] = table["inaccurate_share"].where(is_inaccurate(table))
     if "error" in shown:
         shown["error"] = table["error"].map(lambda _: "failed", na_action="ignore")
-    if "can_run" in shown and not column_is(table, "can_run", False).any():
-        del shown["can_run"]
+    for column, usual in _USUAL.items():
+        if column in shown and column not in settings(table) and shown[column].dropna().isin([usual]).all():
+            del shown[column]
     if "fits" in shown:
         near = column_is(table, "near_memory_limit", True)
         shown["fits"] = [
-            cell("fits", fits) + ", barely" * n for fits, n in zip(table["fits"], near, strict=True)
+            cell("fits", fits) + ", only just" * n for fits, n in zip(table["fits"], near, strict=True)
         ]
-        shown["fits"] = shown["fits"].replace("no, barely", "not quite")
+        shown["fits"] = shown["fits"].replace("no, only just", "no, narrowly")
     for column in {"dtype", "weight_dtype"} & set(shown):
         shown[column] = shown[column].fillna("stored")
     lines = [f"Note{f' {number}' * bool(number)}: {note}" for number, note in notes[:_MOST_NOTES]]
@@ -61,8 +64,8 @@ def warnings(table: pd.DataFrame) -> list[str]:
     guesses = Counter(table["guessed_size"].dropna() if "guessed_size" in table else ())
     cut_short = ["The sweep was interrupted: these are the points that had finished."]
     return cut_short * bool(table.attrs.get("interrupted")) + [
-        f"A guessed size is behind {plural(points, 'point')} of {len(table):,}. {guess}"
-        for guess, points in guesses.most_common(_MOST_CAUSES)
+        f"{points:,} of {plural(len(table), 'point')} rest on a guessed size. Pin it first with {fix}"
+        for fix, points in guesses.most_common(_MOST_CAUSES)
     ]
 
 
