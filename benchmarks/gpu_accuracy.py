@@ -1,8 +1,10 @@
-"""The GPU model against public measurements that each fit has not seen. Deterministic; ten minutes.
+"""The GPU model against public measurements. Deterministic.
 
-    python -m benchmarks.gpu_accuracy DATA [--check | --record] [--plot FILE.png]
+    python -m benchmarks.gpu_accuracy DATA [--left-out] [--check | --record] [--plot FILE.png]
 
---check fails if a figure is worse than in gpu_accuracy.json, and --record rewrites that file.
+It scores the shipped specs, in seconds. --left-out instead refits without each family of models and each
+card, which takes minutes and gives the figures of docs/accuracy.md: run it whenever the model changes.
+--check fails if a figure is worse than in gpu_accuracy.json, and --record rewrites those figures.
 """
 
 import argparse
@@ -14,25 +16,28 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+import costmodel
 from costmodel import Estimator
 from costmodel.calibration.gpu.catalog_fit import Folds, spread
 from costmodel.calibration.gpu.kernel_rows import as_measured
 from costmodel.calibration.gpu.predictor import Predictor
-from costmodel.calibration.gpu.public_data import read_public_data
+from costmodel.calibration.gpu.public_data import Graphs, read_public_data
+from costmodel.timing.gpu.terms import shipped_defaults, term_values
 
 RECORD = Path(__file__).with_suffix(".json")
-#: Another build of numpy's linear algebra moves a figure by up to this much.
+#: Another build of numpy's linear algebra moves a refitted figure by up to this much.
 TOLERANCE = 0.003
 COVERAGE = (0.80, 0.95)
-KERNEL_TARGETS = {"gemm": (0.08, 0.12), "gemm_llm": (0.08, 0.12), "vector": (0.08, 0.12)}
-KERNEL_TARGETS |= {"conv": (0.12, None), "attention": (0.12, None)}
+#: The most keys of a short sequence, in which attention is a small part of BERT's time.
+SHORT_SEQUENCE = 128
+#: How the TensorRT rows were timed.
+ENGINE = {"runtime": "tensorrt"}
 
 
 class Figure(NamedTuple):
     name: str
     rows: int
     value: float
-    target: float | None = None
     roofline: float | None = None
 
 
@@ -44,43 +49,63 @@ def median_error(ratios):
     return float(np.median(np.abs(np.asarray(ratios) - 1)))
 
 
-def model_table(folds, rows, kind):
-    """A row a measurement, with each protocol's predicted over measured time."""
-    data, table = folds.data, pd.DataFrame([row.cells for row in rows])
-    plain = [row._replace(options=row.options | {"runtime": "plain"}) for row in rows]
-    return table.assign(
-        kind=kind,
+def shipped_figures(data, folder):
+    """Most of these rows were fitted, so the figures only guard against a change for the worse."""
+    devices = {name: costmodel.device(name) for name in data.devices}
+    models = model_table(data, shipped=lambda rows: data.ratios(rows, lambda row: devices[row.device]))
+    for name, rows in model_groups(models, devices):
+        yield Figure(name, len(rows), mean_error(rows["shipped"]))
+    values = np.array([list(term_values(each, shipped_defaults()).values()) for each in devices.values()])
+    for table, rows in data.test_kernels.items():
+        predictor = Predictor(data.observe_kernels(rows), data.devices)
+        yield Figure(f"{table} (median)", len(rows), median_error(undelayed_ratios(predictor, values)))
+    yield from tensorrt_figures(data, folder, costmodel.device)
+    yield from masked_attention_figures(data, folder)
+
+
+def left_out_figures(folds, models, folder):
+    for name, rows in model_groups(models, folds.data.devices):
+        roofline = mean_error(rows["roofline"])
+        yield Figure(name, len(rows), mean_error(rows["unseen"]), roofline)
+        yield Figure(f"{name}, card left out", len(rows), mean_error(rows["no_card"]), roofline)
+        if name == "transformers, eager, NVIDIA":
+            neusight = rows["pred_neusight_ms"].astype(float) / rows["measured_ms"]
+            yield Figure("NeuSight's own predictions of those", len(rows), mean_error(neusight))
+    yield from kernel_figures(folds)
+    yield from tensorrt_figures(folds.data, folder, folds.without().standalone)
+    yield from coverage_figures(models)
+
+
+def model_table(data, **protocols):
+    """A row a measurement, and a column for each protocol's predicted over measured time."""
+    rows = [*data.transformers, *data.images]
+    return pd.DataFrame([row.cells for row in rows]).assign(
+        kind=["transformer"] * len(data.transformers) + ["timm"] * len(data.images),
         family=[row.family for row in rows],
         measured_ms=[1e3 * row.latency_s for row in rows],
-        unseen=folds.family_left_out(rows),
-        no_card=folds.card_left_out(rows),
-        roofline=[
-            data.graphs.estimate(Estimator(data.devices[row.device]), row).latency_s / row.latency_s
-            for row in plain
-        ],
+        **{name: ratios(rows) for name, ratios in protocols.items()},
     )
 
 
-def model_figures(name, rows, target, no_card_target):
-    roofline = mean_error(rows["roofline"])
-    yield Figure(name, len(rows), mean_error(rows["unseen"]), target, roofline)
-    yield Figure(f"{name}, card left out", len(rows), mean_error(rows["no_card"]), no_card_target, roofline)
+def left_out_table(folds):
+    def roofline(rows):
+        plain = [row._replace(options=row.options | {"runtime": "plain"}) for row in rows]
+        return folds.data.ratios(plain, lambda row: folds.data.devices[row.device])
+
+    return model_table(
+        folds.data, unseen=folds.family_left_out, no_card=folds.card_left_out, roofline=roofline
+    )
 
 
-def whole_model_figures(models, devices):
-    nvidia = models["device"].map(lambda name: devices[name].cuda_capability is not None)
+def model_groups(models, devices):
     transformers, images = models[models["kind"] == "transformer"], models[models["kind"] == "timm"]
+    nvidia = transformers["device"].map(lambda name: devices[name].cuda_capability is not None)
     eager = transformers["exec"] == "eager"
-    headline = transformers[eager & nvidia[transformers.index]]
-    yield from model_figures("transformers, eager, NVIDIA", headline, 0.08, 0.13)
-    neusight = headline["pred_neusight_ms"].astype(float) / headline["measured_ms"]
-    yield Figure("NeuSight's own predictions of those", len(headline), mean_error(neusight))
-    yield from model_figures(
-        "transformers, eager, AMD", transformers[~nvidia[transformers.index]], None, None
-    )
-    yield from model_figures("transformers, compiled", transformers[~eager], None, None)
+    yield "transformers, eager, NVIDIA", transformers[eager & nvidia]
+    yield "transformers, eager, AMD", transformers[~nvidia]
+    yield "transformers, compiled", transformers[~eager]
     for (mode, layout), rows in images.groupby(["exec", "layout"]):
-        yield from model_figures(f"timm, {mode}, {layout}", rows, 0.10 if mode == "eager" else 0.12, 0.15)
+        yield f"timm, {mode}, {layout}", rows
 
 
 def coverage_figures(models):
@@ -96,65 +121,79 @@ def coverage_figures(models):
         yield Figure(name, len(rows), float(covered.mean()))
 
 
+def undelayed_ratios(predictor, values):
+    """`estimate` knows nothing of the measuring program, so it is judged without that program's delay."""
+    return (predictor.latencies_s(values) - predictor.delay_s) / predictor.measured_s
+
+
 def roofline_ratios(rows, devices):
-    estimators = {name: Estimator(device) for name, device in devices.items()}
+    estimator = Estimator(next(iter(devices.values())))
     for row in rows:
         graph, options, *_ = as_measured(row)
-        yield (
-            estimators[row.device].estimate(graph, **options | {"runtime": "plain"}).latency_s / row.latency_s
-        )
+        plain = estimator.on(devices[row.device]).estimate(graph, **options | {"runtime": "plain"})
+        yield plain.latency_s / row.latency_s
 
 
 def kernel_figures(folds):
     """Each table's fifth of the shapes that no fit sees."""
-    data = folds.data
+    data, values = folds.data, folds.without().values()
     for table, rows in data.test_kernels.items():
-        predictor = Predictor(data.observe_kernels(rows), data.devices)
-        delayed = predictor.latencies_s(folds.without().values()) / predictor.measured_s
-        # `estimate` knows nothing of the measuring program, so the targets are judged without its delay.
-        had_delay, predictor.delay_s = predictor.delay_s.any(), np.zeros(len(rows))
-        unseen = predictor.latencies_s(folds.without().values()) / predictor.measured_s
+        predictor, name = Predictor(data.observe_kernels(rows), data.devices), f"{table} (median)"
         no_card = np.zeros(len(rows))
         for index, card in enumerate(data.devices):
             if (own := predictor.cards == index).any():
-                times_s = predictor.latencies_s(folds.without(card=card).values())
-                no_card[own] = (times_s / predictor.measured_s)[own]
+                no_card[own] = undelayed_ratios(predictor, folds.without(card=card).values())[own]
         roofline = median_error(list(roofline_ratios(rows, data.devices)))
-        target, no_card_target = KERNEL_TARGETS[table]
-        yield Figure(f"{table} (median)", len(rows), median_error(unseen), target, roofline)
-        yield Figure(
-            f"{table} (median), card left out", len(rows), median_error(no_card), no_card_target, roofline
-        )
-        if had_delay:
-            yield Figure(f"{table} (median), with the harness's delay", len(rows), median_error(delayed))
+        yield Figure(name, len(rows), median_error(undelayed_ratios(predictor, values)), roofline)
+        yield Figure(f"{name}, card left out", len(rows), median_error(no_card), roofline)
+        if predictor.delay_s.any():
+            delayed = predictor.latencies_s(values) / predictor.measured_s
+            yield Figure(f"{name}, with the harness's delay", len(rows), median_error(delayed))
 
 
-def tensorrt_figures(folds, folder):
+def tensorrt_figures(data, folder, device_named):
     table = pd.read_csv(folder / "measurements/models_tensorrt.csv").query("model == 'resnet18'")
     measured_s = table.groupby("dtype")["latency_ms"].min() / 1e3
     (card,), (batch,) = table["device"].unique(), table["batch"].unique()
-    estimator = Estimator(folds.without().standalone(card), batch=int(batch))
+    estimator = Estimator(device_named(card), batch=int(batch))
     names = {"fp32_tf32_allowed": "tf32", "fp16": "float16", "int8": "int8"}
 
-    def ratios(runtime):
-        graph = folds.data.graphs["resnet18"]
-        times = {
-            new: estimator.estimate(graph, runtime=runtime, dtype=new).latency_s for new in names.values()
+    def ratios(**options):
+        found = {
+            new: estimator.estimate(data.graphs["resnet18"], dtype=new, **options).latency_s / measured_s[old]
+            for old, new in names.items()
         }
-        found = {new: times[new] / measured_s[old] for old, new in names.items()}
         speedup = found["float16"] / found.pop("int8")
         return found | {"int8 speed-up": speedup}
 
-    roofline = ratios("plain")
-    for name, ratio in ratios("tensorrt").items():
-        yield Figure(f"TensorRT ResNet-18, {name}", 1, abs(ratio - 1), 0.2, abs(roofline[name] - 1))
+    roofline = ratios(runtime="plain")
+    for name, ratio in ratios(**ENGINE).items():
+        yield Figure(f"TensorRT ResNet-18, {name}", 1, abs(ratio - 1), abs(roofline[name] - 1))
 
 
-def show(figures, models):
-    print("| Data | Rows | Figure | Target | Plain roofline |\n|---|--:|--:|--:|--:|")
-    for name, rows, value, target, roofline in figures:
-        verdict = f"{target:.0%}{', missed' if value > target else ''}" if target else ""
-        print(f"| {name} | {rows} | {value:.1%} | {verdict} | {f'{roofline:.0%}' if roofline else ''} |")
+def masked_attention_figures(data, folder):
+    """NVIDIA's BERT engines, never fitted. A wrong price for their attention would show at length."""
+    table = pd.read_csv(folder / "measurements/models_small_batch.csv")
+    table = table.query("source == 'trt-bert' and dtype == 'float16' and batch * seq >= 1024")
+    graphs = Graphs(folder / "graphs/small_batch")
+
+    def ratio(row):
+        estimator, dims = data.estimator.on(row.device), {"batch": int(row.batch), "seq": int(row.seq)}
+        est = estimator.estimate(graphs[row.graph], dtype="float16", dims=dims, **ENGINE)
+        return 1e3 * est.latency_s / row.latency_ms
+
+    for is_long, rows in table.groupby(table["seq"] > SHORT_SEQUENCE):
+        name = f"TensorRT BERT with a mask, {'long' if is_long else 'short'} sequences"
+        yield Figure(name, len(rows), mean_error([ratio(row) for row in rows.itertuples()]))
+
+
+def show(figures):
+    print("| Data | Rows | Figure | Plain roofline |\n|---|--:|--:|--:|")
+    for name, rows, value, roofline in figures:
+        print(f"| {name} | {rows} | {value:.1%} | {f'{roofline:.0%}' if roofline else ''} |")
+
+
+def show_worst(models):
     worst = models.assign(error=models["unseen"] - 1).sort_values("error", key=abs, ascending=False)
     columns = ["model", "device", "exec", "layout", "dtype", "batch", "error"]
     print(f"\nThe worst whole models:\n{worst[columns].head(12).to_string(index=False, na_rep='')}")
@@ -180,8 +219,7 @@ def plot(models, path):
     figure.savefig(path, dpi=100)
 
 
-def regressions(figures):
-    recorded = json.loads(RECORD.read_text())
+def regressions(figures, recorded):
     for name, _, value, *_ in figures:
         if name.startswith("interval"):
             if not COVERAGE[0] <= value <= COVERAGE[1]:
@@ -191,28 +229,30 @@ def regressions(figures):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
+    parser.add_argument("--left-out", action="store_true")
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--record", action="store_true")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    folds = Folds(data := read_public_data(arguments.data))
-    tables = [model_table(folds, data.transformers, "transformer"), model_table(folds, data.images, "timm")]
-    models = pd.concat(tables, ignore_index=True)
-    figures = [
-        *whole_model_figures(models, data.devices),
-        *kernel_figures(folds),
-        *tensorrt_figures(folds, arguments.data),
-        *coverage_figures(models),
-    ]
-    show(figures, models)
-    if arguments.plot:
-        plot(models, arguments.plot)
-    if arguments.record:
-        RECORD.write_text(json.dumps({f.name: round(f.value, 4) for f in figures}, indent=2) + "\n")
-    if arguments.check and (worse := list(regressions(figures))):
+    if arguments.plot and not arguments.left_out:
+        parser.error("--plot shows the models that were left out, so it needs --left-out")
+    data = read_public_data(arguments.data)
+    if arguments.left_out:
+        models = left_out_table(folds := Folds(data))
+        show(figures := list(left_out_figures(folds, models, arguments.data)))
+        show_worst(models)
+        if arguments.plot:
+            plot(models, arguments.plot)
+    else:
+        show(figures := list(shipped_figures(data, arguments.data)))
+    recorded, part = json.loads(RECORD.read_text()), "left out" if arguments.left_out else "shipped"
+    if arguments.check and (worse := list(regressions(figures, recorded[part]))):
         sys.exit("Worse than recorded:\n" + "\n".join(worse))
+    if arguments.record:
+        recorded[part] = {figure.name: round(figure.value, 4) for figure in figures}
+        RECORD.write_text(json.dumps(recorded, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """From the public measurements to the fitted values that ship, and predictions for rows left out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import tomli_w
+from numpy.typing import NDArray
 
 from costmodel.calibration.gpu.derivatives import Floats
 from costmodel.calibration.gpu.predictor import Mask, Predictor
@@ -12,12 +13,13 @@ from costmodel.calibration.gpu.public_data import ModelTiming, PublicData, read_
 from costmodel.calibration.gpu.solver import Fitted, fit_levels
 from costmodel.common.errors import FileError
 from costmodel.common.files import PathLike, write_text
-from costmodel.estimator.engine import Estimator
 from costmodel.hardware.gpu_fit import Spreads
 from costmodel.timing.gpu.terms import DEFAULTS_FILE
 
 #: The share of left-out models that an interval is to hold.
 _COVERAGE = 0.88
+#: Families, and cards, are dealt into this many groups. The fits of a group share their starting point.
+_GROUPS = 3
 _DATA = "public timings from NeuSight, aiconfigurator, Vidur, DeepBench, LLMCompass and timm"
 
 
@@ -29,28 +31,34 @@ class Folds:
         self._predictor = Predictor(data.observations(), data.devices)
         self._families = np.array([""] * len(data.fitted_kernels) + [row.family for row in data.images])
         self._cards = np.array(list(data.devices))[self._predictor.cards]
-        self._estimator = Estimator(next(iter(data.devices.values())))
         self._fits: dict[bytes, Fitted] = {}
 
     def without(self, family: str | None = None, card: str | None = None) -> Fitted:
-        """Each fit starts afresh from the priors, so nothing of what it leaves out reaches it."""
+        """A fit begins at one that leaves out still more, so nothing of what it leaves out reaches it."""
         kept: Mask = (self._families != family) & (self._cards != card)
+        if family in self._families:
+            fewer = kept & ~_group_of(family, self._families)
+        else:
+            fewer = kept & ~_group_of(card, self._cards)
+        return self._fit(kept, None if kept.all() else self._fit(fewer))
+
+    def _fit(self, kept: Mask, guess: Fitted | None = None) -> Fitted:
         if (key := kept.tobytes()) not in self._fits:
-            self._fits[key] = fit_levels(self._predictor.only(kept))
+            self._fits[key] = fit_levels(self._predictor.only(kept), guess)
         return self._fits[key]
 
-    def ratios(self, rows: Sequence[ModelTiming], fit_for: Callable[[ModelTiming], Fitted]) -> Floats:
-        """Predicted over measured, from `estimate` itself."""
-        estimators = (self._estimator.on(fit_for(row).standalone(row.device)) for row in rows)
-        pairs = zip(estimators, rows, strict=True)
-        return np.array([self.data.graphs.estimate(on, row).latency_s / row.latency_s for on, row in pairs])
-
     def family_left_out(self, rows: Sequence[ModelTiming]) -> Floats:
-        return self.ratios(rows, lambda row: self.without(family=row.family))
+        return self.data.ratios(rows, lambda row: self.without(row.family).standalone(row.device))
 
     def card_left_out(self, rows: Sequence[ModelTiming]) -> Floats:
         """Neither the card nor the model's family, on any card, is fitted."""
-        return self.ratios(rows, lambda row: self.without(family=row.family, card=row.device))
+        return self.data.ratios(rows, lambda row: self.without(row.family, row.device).standalone(row.device))
+
+
+def _group_of(name: str | None, labels: NDArray[np.str_]) -> Mask:
+    """The rows whose label is dealt into the same group as `name`."""
+    names = sorted(set(labels.tolist()) - {""})
+    return np.isin(labels, names[names.index(name) % _GROUPS :: _GROUPS] if name in names else [])
 
 
 def spread(ratios: Iterable[float]) -> float:

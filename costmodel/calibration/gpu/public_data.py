@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 from zlib import crc32
 
-from costmodel.calibration.gpu.kernel_graphs import ConvShape, GemmShape, KernelShape, VectorShape
+import numpy as np
+
+from costmodel.calibration.gpu.derivatives import Floats
+from costmodel.calibration.gpu.kernel_graphs import (
+    AttentionShape,
+    ConvShape,
+    GemmShape,
+    KernelShape,
+    VectorShape,
+)
 from costmodel.calibration.gpu.kernel_rows import observe_kernels
 from costmodel.calibration.gpu.observation import Observation, lowered, series_of
 from costmodel.calibration.gpu.timing_tables import KernelTiming, read_timings
@@ -110,8 +120,14 @@ def image_timings(path: Path, graphs: Graphs, estimator: Estimator) -> list[Mode
     newest: dict[tuple[str, ...], list[int]] = {}
     for row in rows:
         newest[_setting(row)] = max(newest.get(_setting(row), []), _version(row))
-    sized = [_at_its_size(row, graphs, estimator) for row in rows if _version(row) == newest[_setting(row)]]
-    return [row for row in sized if row]
+    shapes_of = cache(partial(_shapes_of, graphs, estimator))
+    timings = []
+    for row in (row for row in rows if _version(row) == newest[_setting(row)]):
+        shapes = shapes_of(row.model, *(float(row.cells[name]) for name in ("img_size", "params_m", "gmacs")))
+        if shapes is not None:
+            batched = {name: (row.batch, *shape[1:]) for name, shape in shapes.items()}
+            timings.append(row._replace(options={**row.options, "shapes": batched}) if shapes else row)
+    return timings
 
 
 def _setting(row: ModelTiming) -> tuple[str, ...]:
@@ -122,23 +138,26 @@ def _version(row: ModelTiming) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", row.cells["runtime"])]
 
 
-def _at_its_size(row: ModelTiming, graphs: Graphs, estimator: Estimator) -> ModelTiming | None:
-    """None where the table's network is another, or the graph is tied to one image size."""
-    as_stored = estimator.estimate(graphs[row.model], batch=1, runtime="plain")
-    if abs(as_stored.parameters / 1e6 / float(row.cells["params_m"]) - 1) > _PARAMETER_TOLERANCE:
+def _shapes_of(
+    graphs: Graphs, estimator: Estimator, model: str, size: float, parameters_m: float, gmacs: float
+) -> dict[str, tuple[int, ...]] | None:
+    """What to give the graph for images of `size`, if anything.
+
+    None where the table's network is another, or the graph is tied to one image size.
+    """
+    as_stored = estimator.estimate(graphs[model], batch=1, runtime="plain")
+    if abs(as_stored.parameters / 1e6 / parameters_m - 1) > _PARAMETER_TOLERANCE:
         return None
-    image, size = as_stored._run.program.inputs[0], int(row.cells["img_size"])
+    image = as_stored._run.program.inputs[0]
     if image.tensor.shape[-1] == size:
-        return row
+        return {}
+    shapes: dict[str, tuple[int, ...]] = {image.name: (1, 3, int(size), int(size))}
     try:
-        resized = estimator.estimate(
-            graphs[row.model], shapes={image.name: (1, 3, size, size)}, runtime="plain"
-        )
+        resized = estimator.estimate(graphs[model], shapes=shapes, runtime="plain")
     except GraphError:
         return None
-    if resized.inaccurate_nodes or abs(resized.macs / 1e9 / float(row.cells["gmacs"]) - 1) > _MAC_TOLERANCE:
-        return None
-    return row._replace(options={**row.options, "shapes": {image.name: (row.batch, 3, size, size)}})
+    is_other = resized.inaccurate_nodes or abs(resized.macs / 1e9 / gmacs - 1) > _MAC_TOLERANCE
+    return None if is_other else shapes
 
 
 class PublicData(NamedTuple):
@@ -152,21 +171,22 @@ class PublicData(NamedTuple):
     transformers: list[ModelTiming]
     #: By series: see `_harness_delays_s`.
     delays_s: dict[Hashable, float]
+    #: Shared, so that each graph is bound and lowered as seldom as may be.
+    estimator: Estimator
 
     def observations(self) -> list[Observation]:
         """The fitted kernels, then the image models."""
         return self.observe_kernels(self.fitted_kernels) + self.observe_models(self.images)
 
     def observe_kernels(self, rows: list[KernelTiming]) -> list[Observation]:
-        observations = observe_kernels(rows, self.devices)
+        observations = observe_kernels(map(_as_timed, rows), self.devices)
         return [each._replace(delay_s=self.delays_s.get(each.series, 0.0)) for each in observations]
 
     def observe_models(self, rows: list[ModelTiming]) -> list[Observation]:
-        shared = Estimator(next(iter(self.devices.values())))
         return [
             Observation(
                 row.device,
-                lowered(self.graphs.estimate(shared.on(self.devices[row.device]), row)),
+                lowered(self.graphs.estimate(self.estimator.on(self.devices[row.device]), row)),
                 "wall",
                 row.latency_s,
                 (row.device, row.options["runtime"], row.options.get("layout")),
@@ -174,6 +194,11 @@ class PublicData(NamedTuple):
             )
             for row in rows
         ]
+
+    def ratios(self, rows: Sequence[ModelTiming], device_for: Callable[[ModelTiming], Device]) -> Floats:
+        """Predicted over measured, from `estimate` itself."""
+        estimates = (self.graphs.estimate(self.estimator.on(device_for(row)), row) for row in rows)
+        return np.array([each.latency_s / row.latency_s for each, row in zip(estimates, rows, strict=True)])
 
 
 def read_public_data(folder: PathLike) -> PublicData:
@@ -196,8 +221,14 @@ def read_public_data(folder: PathLike) -> PublicData:
     names = sorted({row.device for row in every} | {row.device for row in (*images, *transformers)})
     devices = {name: catalog.device(name).datasheet() for name in names}
     return PublicData(
-        devices, graphs, _thinned(fitted), tests, images, transformers, _harness_delays_s(fitted)
+        devices, graphs, _thinned(fitted), tests, images, transformers, _harness_delays_s(fitted), estimator
     )
+
+
+def _as_timed(row: KernelTiming) -> KernelTiming:
+    """The causal rows of the attention table, prefill and decode, include writing a paged KV cache."""
+    is_cached = isinstance(row.shape, AttentionShape) and row.shape.causal
+    return row._replace(shape=row.shape._replace(op="cached_attention")) if is_cached else row
 
 
 def _harness_delays_s(rows: Iterable[KernelTiming]) -> dict[Hashable, float]:

@@ -21,7 +21,7 @@ _USUAL_ERROR = 0.05
 #: A series of kernels counts as at most this many independent measurements, and one of models as this many.
 _KERNEL_SERIES_WORTH, _MODEL_SERIES_WORTH = 25, 100
 _MOST_ROUNDS = 25
-_SMALL_GAIN = 3e-4
+_SMALL_GAIN = 1e-4
 _LONGEST_STEP = 0.7
 _DAMPINGS = (0.003, 0.03, 0.3, 3.0, 30.0)
 #: Keeps a value within what a spec may hold, whatever the timings say.
@@ -55,6 +55,14 @@ class _Unknowns:
         #: By card, level and term.
         self.places = np.stack([p[level.groups] for p, level in zip(self._by_group, levels, strict=True)], 1)
         self.stiffness = np.array([*spreads, 1.0]) ** -2.0
+        #: Those of each group of the last level.
+        self.blocks = [slice(own[own >= 0][0], own.max() + 1) for own in self._by_group[-1]]
+
+    def logs(self, factors: list[Floats]) -> Floats:
+        logs = np.zeros(len(self.stiffness))
+        for places, level in zip(self._by_group, factors, strict=False):
+            logs[places] = np.log(level)
+        return logs
 
     def values(self, logs: Floats) -> Floats:
         values: Floats = self._start * np.exp(logs[self.places].sum(axis=1))
@@ -69,8 +77,13 @@ class _Unknowns:
         return [np.exp(logs[places]) for places in self._by_group]
 
 
-def solve(predictor: Predictor, start: Floats, levels: list[Level]) -> list[Floats]:
-    """The factors on `start` (by term) that fit best: for each level, a row a group and a column a term."""
+def solve(
+    predictor: Predictor, start: Floats, levels: list[Level], guess: list[Floats] | None = None
+) -> list[Floats]:
+    """The factors on `start` (by term) that fit best: for each level, a row a group and a column a term.
+
+    The search is Levenberg and Marquardt's. It begins at `guess`, an earlier answer, or else at `start`.
+    """
     unknowns, weights = _Unknowns(levels, start), _weights(predictor)
 
     def judged(logs: Floats) -> tuple[float, Floats]:
@@ -79,25 +92,43 @@ def solve(predictor: Predictor, start: Floats, levels: list[Level]) -> list[Floa
         penalty = unknowns.stiffness @ logs**2 + _LIMIT_STIFFNESS * (unknowns.excess(logs) ** 2).sum()
         return float(weights @ losses + penalty), errors
 
-    logs = np.zeros(len(unknowns.stiffness))
+    logs = unknowns.logs(guess or [])
     cost, errors = judged(logs)
+    least_damping = 0
     for _ in range(_MOST_ROUNDS):
         robust = weights * _ROBUST_SCALE / np.hypot(errors, _ROBUST_SCALE)
         curvature, gradient = _normal_equations(predictor, unknowns, logs, errors, robust)
-        for damping in _DAMPINGS:
-            damped = curvature + np.diag(damping * (100 + 0.01 * curvature.diagonal()))
-            step = np.append(np.linalg.solve(damped[:-1, :-1], -gradient[:-1]), 0.0)
+        for tried in range(least_damping, len(_DAMPINGS)):
+            step = _step(curvature, gradient, _DAMPINGS[tried], unknowns.blocks)
             trial = (logs + step.clip(-_LONGEST_STEP, _LONGEST_STEP)).clip(-_FURTHEST, _FURTHEST)
             trial_cost, trial_errors = judged(trial)
             if trial_cost < cost:
                 break
         else:
             break
-        gain = 1 - trial_cost / cost
+        gain, least_damping = 1 - trial_cost / cost, max(tried - 1, 0)
         logs, cost, errors = trial, trial_cost, trial_errors
         if gain < _SMALL_GAIN:
             break
     return unknowns.factors(logs)
+
+
+def _step(curvature: Floats, gradient: Floats, damping: float, blocks: list[slice]) -> Floats:
+    """The cards' own unknowns, in `blocks`, do not meet each other, so each is eliminated on its own."""
+    added = damping * (100 + 0.01 * curvature.diagonal())
+    shared = slice(blocks[0].start)
+    reduced, pull = curvature[shared, shared] + np.diag(added[shared]), -gradient[shared]
+    eliminated = []
+    for block in blocks:
+        coupling = curvature[block, shared]
+        own = curvature[block, block] + np.diag(added[block])
+        solved = np.linalg.solve(own, np.column_stack([coupling, -gradient[block]]))
+        touched = np.flatnonzero(coupling.any(axis=0))
+        reduced[np.ix_(touched, touched)] -= coupling[:, touched].T @ solved[:, touched]
+        pull -= coupling.T @ solved[:, -1]
+        eliminated.append(solved)
+    step = np.linalg.solve(reduced, pull)
+    return np.concatenate([step, *[solved[:, -1] - solved[:, :-1] @ step for solved in eliminated], [0.0]])
 
 
 def _weights(predictor: Predictor) -> Floats:
@@ -130,6 +161,8 @@ class Fitted(NamedTuple):
     defaults: GpuDefaults
     #: The devices, with their own values where they had measurements.
     devices: dict[str, Device]
+    #: As `solve` found them.
+    factors: list[Floats]
 
     def values(self) -> Floats:
         """A row a device and a column a term."""
@@ -141,8 +174,8 @@ class Fitted(NamedTuple):
         return device.replace(fitted=GpuFit(values=term_values(device, self.defaults)))
 
 
-def fit_levels(predictor: Predictor, data: str = "") -> Fitted:
-    """All GPUs, eras, architectures and cards at once, starting from the priors."""
+def fit_levels(predictor: Predictor, guess: Fitted | None = None) -> Fitted:
+    """All GPUs, eras, architectures and cards at once, each drawn toward the priors."""
     devices, terms = predictor.devices, TERMS.values()
     priors = np.array([term.prior for term in terms])
     kinship = np.array([term.architecture_spread for term in terms])
@@ -152,7 +185,7 @@ def fit_levels(predictor: Predictor, data: str = "") -> Fitted:
         Level(_numbered(map(architecture_of, devices)), kinship),
         Level(list(range(len(devices))), np.array([term.card_spread for term in terms])),
     ]
-    factors = solve(predictor, priors, levels)
+    factors = solve(predictor, priors, levels, guess.factors if guess else None)
     generic = priors * factors[0][0]
     eras, architectures, fitted = {}, {}, {}
     for card, device in enumerate(devices):
@@ -164,10 +197,10 @@ def fit_levels(predictor: Predictor, data: str = "") -> Fitted:
             eras[era_of(device)] = own_values(generic, era)
             architectures[architecture_of(device)] = own_values(generic * era, architecture)
             values = own_values(generic * era * architecture, own)
-            fit = GpuFit(data=data, rows=int((~models).sum()), model_rows=int(models.sum()), values=values)
+            fit = GpuFit(rows=int((~models).sum()), model_rows=int(models.sum()), values=values)
         fitted[device.name] = device.replace(fitted=fit)
     everywhere = _rounded(dict(zip(TERMS, generic, strict=True)))
-    return Fitted(GpuDefaults(data=data, generic=everywhere, eras=eras, architectures=architectures), fitted)
+    return Fitted(GpuDefaults(generic=everywhere, eras=eras, architectures=architectures), fitted, factors)
 
 
 def _numbered(names: Iterable[str]) -> list[int]:
