@@ -118,6 +118,10 @@ TERMS: dict[str, Term] = {
     # Attention
     "attention_efficiency": Term(0.8, "fused attention's main-loop rate over a GEMM's", 0.15, 0.08, most=1.0),
     "score_cycles": Term(0.03, "the softmax of one attention score", 0.4),
+    # Not fitted: it makes that kernel take about twice FlashAttention-2's time on an A100 (Dao, 2023).
+    "staged_score_cycles": Term(
+        0.17, "a score's trip through shared memory in the memory-efficient kernel", prior_spread=0.0
+    ),
     "attention_block_cycles": Term(3000.0, "starting and finishing a block of queries", 0.4),
     "attention_latency_us": Term(4.0, "filling and draining an attention kernel", 0.3, 0.2),
     "kv_cache_latency_us": Term(3.0, "writing the KV cache, and looking up its pages", 0.3),

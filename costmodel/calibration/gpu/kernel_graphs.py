@@ -72,9 +72,16 @@ class AttentionShape(NamedTuple):
 
     def add_to(self, net: Builder) -> str:
         queries = net.input("queries", (self.batch, self.heads, self.q_len, self.head_dim))
-        stored = (self.batch, self.kv_heads or self.heads, self.kv_len, self.head_dim)
-        keys, values = net.input("keys", stored), net.input("values", stored)
-        return net.op("Attention", queries, keys, values, is_causal=int(self.causal and self.q_len > 1))
+        cached = self.op == "cached_attention"
+        new = min(self.q_len, self.kv_len) if cached else self.kv_len
+        operands: list[str | None] = [queries, *self._keys_and_values(net, "new", new)]
+        if cached:
+            operands += [None, *self._keys_and_values(net, "past", self.kv_len - new)]
+        return net.op("Attention", *operands, is_causal=int(self.causal and self.q_len > 1))
+
+    def _keys_and_values(self, net: Builder, age: str, length: int) -> list[str]:
+        shape = (self.batch, self.kv_heads or self.heads, length, self.head_dim)
+        return [net.input(f"{age} {name}", shape) for name in ("keys", "values")]
 
 
 class VectorShape(NamedTuple):
@@ -104,7 +111,7 @@ KernelShape = GemmShape | ConvShape | AttentionShape | VectorShape
 SHAPES: dict[str, type[KernelShape]] = {
     **dict.fromkeys(PRODUCTS, GemmShape),
     "conv": ConvShape,
-    "attention": AttentionShape,
+    **dict.fromkeys(("attention", "cached_attention"), AttentionShape),
     **dict.fromkeys(VECTOR_OPS, VectorShape),
 }
 

@@ -20,6 +20,7 @@ from costmodel.calibration.gpu.timing_tables import CALL_TIMINGS
 from costmodel.hardware.gpu_fit import TERMS
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
+from costmodel.timing.gpu.attention import AttentionKernel, attention_kernel
 from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Datasheet, Number, arithmetic_of, datasheet_of
 from costmodel.timing.gpu.host import HOST_TERMS, call_terms, issue_terms
 from costmodel.timing.gpu.launch import Launch
@@ -102,10 +103,12 @@ def _stacks(
     tables: dict[tuple[Hashable, Cores], list[list[float]]] = defaultdict(list)
 
     @cache
-    def planned(work: Work, cores: Cores) -> list[tuple[list[list[float]], int, list[float]]]:
+    def planned(
+        work: Work, cores: Cores, kernel: AttentionKernel | None
+    ) -> list[tuple[list[list[float]], int, list[float]]]:
         """For each launch the table of its form, its repeats and its numbers."""
         found = []
-        for launch, repeats in plan(work, cores):
+        for launch, repeats in plan(work, cores, kernel):
             numbers: list[float] = []
             table = tables[_split(launch, numbers), cores if launch.multiplies else _ANY_CORES]
             found.append((table, repeats, numbers))
@@ -114,7 +117,7 @@ def _stacks(
     for index, each in enumerate(observations):
         for work, count in each.lowered.kernels:
             cores, *facts = datasheet(each.device, arithmetic_of(work))
-            for table, repeats, numbers in planned(work, cores):
+            for table, repeats, numbers in planned(work, cores, attention_kernel(work, devices[each.device])):
                 table.append([index, count * repeats, each.lowered.resident_bytes, *facts, *numbers])
     stacks = []
     for (form, cores), table in tables.items():

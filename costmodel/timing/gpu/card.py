@@ -34,8 +34,9 @@ class Cores(NamedTuple):
 
 class Datasheet(NamedTuple):
     cores: Cores
-    #: The peaks of matrix products, and of all other arithmetic.
+    #: The peaks of matrix products, of those in fused attention, and of all other arithmetic.
     flops_per_s: Number
+    attention_flops_per_s: Number
     vector_flops_per_s: Number
     #: One SM's FLOPs a cycle: its float16 tensor cores' over 1024, or its plain cores' over 256.
     width: Number
@@ -68,11 +69,16 @@ def datasheet_of(device: Device, arithmetic: Arithmetic) -> Datasheet:
     if half_accumulate and tensor:
         # The int8 rate is never halved, so it tells what the float16 units can do.
         flops_per_s = max(flops_per_s, device.peak("int8", matrix=True).flops_per_s / 2)
+    attention_flops_per_s = flops_per_s
+    if dtype in ("float32", "tf32") and (device.cuda_capability or (0, 0)) >= (8, 0):
+        # Whether or not TF32 is allowed, the kernel makes each float32 product of three in TF32.
+        attention_flops_per_s = device.peak("tf32", matrix=True).flops_per_s / 3
     cycle_s = MICROSECOND / (device.clock_mhz or _USUAL_CLOCK_MHZ)
     flops_a_cycle = device.peak("float16" if tensor else "float32", tensor).flops_per_s * cycle_s / device.sms
     return Datasheet(
         Cores(used, tensor),
         flops_per_s,
+        attention_flops_per_s,
         device.peak(dtype, matrix=False).flops_per_s,
         flops_a_cycle / (1024 if tensor else _USUAL_FLOPS_A_CYCLE),
         float(device.sms),
@@ -108,6 +114,7 @@ class Card:
         self.cores, self.sms, self.l2_bytes = sheet.cores, sheet.sms, sheet.l2_bytes
         self.cycle_s, self.byte_s = sheet.cycle_s, sheet.byte_s
         self.flops_per_s, self.vector_flops_per_s = sheet.flops_per_s, sheet.vector_flops_per_s
+        self.attention_flops_per_s = sheet.attention_flops_per_s
         #: One cycle of one SM, when the work is spread over all of them.
         self.shared_cycle_s = sheet.cycle_s / sheet.sms
         self.launch_s = terms["launch_us"] * MICROSECOND

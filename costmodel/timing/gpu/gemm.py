@@ -7,39 +7,24 @@ from costmodel.ir.work import Gemm
 from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
 from costmodel.timing.gpu.launch import Demand, overflow
 
-#: The long side, the short side, and whether k may be split. The first is the libraries' usual one.
-_TENSOR_TILES = (
-    (128, 128, False),
-    (256, 128, False),
-    (128, 64, False),
-    (192, 128, False),
-    (64, 64, False),
-    (64, 32, False),
-    (16, 16, False),
-    (128, 32, True),
-    (128, 128, True),
-    (64, 64, True),
-    (32, 16, True),
-)
-_FLOAT8_TILES = ((128, 128, False), (256, 128, False), (128, 64, False), (64, 64, False), (64, 16, False))
-_PLAIN_TILES = (
-    (128, 128, False),
-    (128, 64, False),
-    (128, 64, True),
-    (128, 32, True),
-    (32, 32, True),
-    (64, 64, False),
-)
+#: By kind of kernel, the long and short sides of the tiles that run whole, and of those that may also be
+#: split along k. The first is the libraries' usual one.
 _TILES = {
-    "tensor": _TENSOR_TILES,
-    "float8": _FLOAT8_TILES,
-    "plain": _PLAIN_TILES,
-    "few vectors": (*_PLAIN_TILES[:-1], (32, 2, True)),
+    "tensor": (
+        ((128, 128), (256, 128), (128, 64), (192, 128), (64, 64), (64, 32), (16, 16), (128, 32), (32, 16)),
+        ((128, 32), (128, 128), (64, 64), (32, 16)),
+    ),
+    "float8": (((128, 128), (256, 128), (128, 64), (64, 64), (64, 16)), ()),
+    "plain": (((128, 128), (128, 64), (64, 64), (128, 32), (32, 32)), ((128, 64), (128, 32), (32, 32))),
+    "few vectors": (
+        ((128, 128), (128, 64), (128, 32), (32, 32), (32, 2)),
+        ((128, 64), (128, 32), (32, 32), (32, 2)),
+    ),
 }
-#: Each tile's outputs, the operands that it loads at a step along k, and whether k may be split.
+#: For each tile its outputs, the operands that it loads at a step along k, and whether it may be split.
 _TILE_SIZES = {
-    name: [(float(long * short), float(long + short), splits) for long, short, splits in tiles]
-    for name, tiles in _TILES.items()
+    name: [(float(long * short), float(long + short), (long, short) in split) for long, short in whole]
+    for name, (whole, split) in _TILES.items()
 }
 #: Only so many vectors go to a matrix-vector kernel.
 _MOST_VECTORS = 4
@@ -92,7 +77,7 @@ class TiledGemm(NamedTuple):
     def _tilings_s(self, card: Card) -> tuple[Number, Number]:
         """The busiest SM's time with the usual tile, and with the fastest."""
         terms, sms, least, most, is_scalar = card.terms, card.sms, card.least, card.most, card.is_scalar
-        k, output_bytes, store_byte_s = self.k, self.output_bytes, card.store_byte_s
+        k, most_parts = self.k, self.k / _LEAST_SPLIT_K
         efficiency = card.efficiency / (1.0 + terms["dequantise_penalty"] * self.dequantised)
         for name in self.efficiencies:
             efficiency = efficiency * terms[name]
@@ -101,25 +86,28 @@ class TiledGemm(NamedTuple):
         order, tail_wave = terms["loop_overlap"], terms["tail_wave"]
         step_power, root = (card.cycle_s / _K_STEP * terms["step_cycles"]) ** order, 1.0 / order
         start_s, split_s = card.cycle_s * terms["tile_cycles"], terms["split_k_us"] * MICROSECOND
-        most_parts, output_s = k // _LEAST_SPLIT_K, output_bytes * store_byte_s
+        output_s, partial_s = self.output_bytes * card.store_byte_s, _PARTIAL_SUM_BYTES * card.store_byte_s
 
-        usual_s, fastest_s, sizes = None, inf, _TILE_SIZES[self.tile_set]
-        for tiles, (outputs, operands, may_split) in zip(self.counts, sizes, strict=True):
-            math_s, feed_s = outputs * mac_s, operands * operand_s
-            depth, blocks, storing_s, joining_s = k, tiles, outputs * output_s, 0.0
-            if may_split:
-                parts = most(least(sms // tiles, most_parts), 1.0)
-                is_split = parts > 1.0
-                depth, blocks, joining_s = k / parts, tiles * parts, is_split * split_s
-                storing_s = storing_s + is_split * (outputs * _PARTIAL_SUM_BYTES * store_byte_s - storing_s)
-            waves = most(blocks / sms, 1.0)
-            if is_scalar and waves * (most(math_s, feed_s) * depth + storing_s) > fastest_s:
-                continue
+        def tiling_s(blocks: Number, waves: Number, depth: Number, storing_s: Number) -> Number:
             loop_s = depth * ((waves * math_s) ** order + (waves * feed_s) ** order + step_power) ** root
             # The time that SMs idle in the last wave, over the rest.
             idle = -(-blocks // sms) / waves - 1.0
-            time_s = (loop_s + waves * (storing_s + start_s)) * (1.0 + tail_wave * idle) + joining_s
-            usual_s, fastest_s = time_s if usual_s is None else usual_s, least(time_s, fastest_s)
+            return (loop_s + waves * (storing_s + start_s)) * (1.0 + tail_wave * idle)
+
+        usual_s, fastest_s, sizes = None, inf, _TILE_SIZES[self.tile_set]
+        for tiles, (outputs, operands, may_split) in zip(self.counts, sizes, strict=True):
+            math_s, feed_s, storing_s = outputs * mac_s, operands * operand_s, outputs * output_s
+            waves = most(tiles / sms, 1.0)
+            if not is_scalar or waves * (most(math_s, feed_s) * k + storing_s) < fastest_s:
+                fastest_s = least(tiling_s(tiles, waves, k, storing_s), fastest_s)
+            usual_s = fastest_s if usual_s is None else usual_s
+            # Splitting helps only to fill idle SMs. With one part it is the same tiling at a higher cost.
+            if may_split and (
+                not is_scalar or (2.0 * tiles <= sms and most_parts > 1.0 and split_s < fastest_s)
+            ):
+                parts = most(least(sms // tiles, most_parts), 1.0)
+                parted_s = tiling_s(tiles * parts, waves, k / parts, outputs * partial_s)
+                fastest_s = least(parted_s + split_s, fastest_s)
         return usual_s, fastest_s
 
 
@@ -139,8 +127,9 @@ def _unaligned(length: int, size: float) -> float:
     return sqrt(max(0.0, (whole / (length & -length) - 1) / (whole - 1)))
 
 
-def _tile_set(cores: Cores, gemm: Gemm) -> str:
-    if cores.dtype == "float8":
+def _tile_set(cores: Cores, gemm: Gemm, plain: bool) -> str:
+    """The scaled products of float8 inference have few kernels. Its convolutions have those of any type."""
+    if cores.dtype == "float8" and plain:
         return "float8"
     return "tensor" if cores.tensor else "few vectors" if min(gemm.m, gemm.n) <= _MOST_VECTORS else "plain"
 
@@ -155,11 +144,12 @@ def tiled_gemm(
 ) -> TiledGemm:
     """`output_bytes` is an element's. A `convolution` names its efficiencies, and has padded its rows."""
     m, n, k, batch, _ = gemm
-    size, tile_set, plain = element_bytes(cores.dtype), _tile_set(cores, gemm), not convolution
+    size, plain = element_bytes(cores.dtype), not convolution
+    tile_set = _tile_set(cores, gemm, plain)
     weight_size = min(size, weight_element_bytes or size)
     counts = [
         float(batch * min((-m // long) * (-n // short), (-m // short) * (-n // long)))
-        for long, short, _ in _TILES[tile_set]
+        for long, short in _TILES[tile_set][0]
     ]
     return TiledGemm(
         tile_set,

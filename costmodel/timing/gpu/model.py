@@ -7,6 +7,7 @@ from costmodel.common.caveats import Caveat
 from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
+from costmodel.timing.gpu.attention import AttentionKernel, attention_caveats, attention_kernel
 from costmodel.timing.gpu.card import MICROSECOND, Arithmetic, Card, Cores, arithmetic_of, datasheet_of
 from costmodel.timing.gpu.host import call_terms, issue_terms
 from costmodel.timing.gpu.plan import Plan, plan
@@ -16,9 +17,11 @@ from costmodel.timing.roofline import bound_of
 
 
 @lru_cache(maxsize=4096)
-def _prepared(work: Work, cores: Cores, host: Host) -> tuple[Plan, dict[str, float], bool]:
+def _prepared(
+    work: Work, cores: Cores, kernel: AttentionKernel | None, host: Host
+) -> tuple[Plan, dict[str, float], bool]:
     """What like cards share: the launches, the host's terms, and whether matrix units are used."""
-    return plan(work, cores), issue_terms(host, work), work.matrix_flops > 0
+    return plan(work, cores, kernel), issue_terms(host, work), work.matrix_flops > 0
 
 
 class GpuModel:
@@ -63,7 +66,9 @@ class GpuModel:
     def time(self, work: Work) -> Timing:
         arithmetic = arithmetic_of(work)
         card, caveats = self._cards.get(arithmetic) or self._add_card(arithmetic)
-        launches, issuing, multiplies = _prepared(work, card.cores, self._host)
+        if kernel := attention_kernel(work, self._device):
+            caveats += attention_caveats(work, kernel, card.cores)
+        launches, issuing, multiplies = _prepared(work, card.cores, kernel, self._host)
         issue_s = self._host_s(issuing)
         if not launches:
             return Timing(0.0, 0.0, 0.0, "none", issue_s)

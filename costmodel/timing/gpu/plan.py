@@ -3,7 +3,7 @@
 from math import prod
 
 from costmodel.ir.work import Attention, Conv, Kind, Trait, Work
-from costmodel.timing.gpu.attention import attention_algorithms
+from costmodel.timing.gpu.attention import AttentionKernel, attention_algorithms, unfused_steps
 from costmodel.timing.gpu.card import Cores, element_bytes
 from costmodel.timing.gpu.conv import dense_algorithms, depthwise, is_depthwise, layout_change
 from costmodel.timing.gpu.gemm import ShapelessGemm, tiled_gemm
@@ -14,7 +14,8 @@ from costmodel.timing.gpu.streaming import streaming_algorithms
 Plan = list[tuple[Launch, int]]
 
 
-def plan(work: Work, cores: Cores) -> Plan:
+def plan(work: Work, cores: Cores, kernel: AttentionKernel | None = None) -> Plan:
+    """`kernel` is the one that runs the work's attention."""
     total_bytes = work.bytes
     if work.kind is Kind.VIEW or not (total_bytes or work.flops):
         return []
@@ -25,8 +26,8 @@ def plan(work: Work, cores: Cores) -> Plan:
         return [(Launch(streaming_algorithms(work), *traffic), 1)]
     if work.conv:
         return _convolution(work, work.conv, cores, traffic)
-    if work.attention:
-        return _attention(work, work.attention, cores)
+    if work.attention and kernel:
+        return _attention(work, work.attention, kernel, cores)
     return _products(work, cores)
 
 
@@ -46,14 +47,16 @@ def _convolution(work: Work, conv: Conv, cores: Cores, traffic: tuple[float, flo
     return launches
 
 
-def _attention(work: Work, shape: Attention, cores: Cores) -> Plan:
+def _attention(work: Work, shape: Attention, kernel: AttentionKernel, cores: Cores) -> Plan:
     """Some attention operators also hold their projections: the products of a batch of one."""
     core_macs = shape.batch * shape.heads * shape.q_len * shape.kv_len * (shape.head_size + shape.value_size)
     projections = tuple(gemm for gemm in work.gemms if gemm.batch == 1) if work.macs > core_macs else ()
-    launches = []
-    if core_macs:
-        activation_bytes = float(work.bytes - (work.weight_bytes if projections else 0))
-        launches.append((Launch(attention_algorithms(cores, shape), activation_bytes, multiplies=True), 1))
+    activation_bytes = work.bytes - (work.weight_bytes if projections else 0)
+    launches: Plan = []
+    if core_macs and kernel is AttentionKernel.UNFUSED:
+        launches = [each for step in unfused_steps(work, activation_bytes) for each in plan(step, cores)]
+    elif core_macs:
+        launches = [(Launch(attention_algorithms(work, kernel, cores), activation_bytes, multiplies=True), 1)]
     return launches + _products(work._replace(gemms=projections), cores) if projections else launches
 
 

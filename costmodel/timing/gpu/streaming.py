@@ -15,6 +15,8 @@ _WARP = 32
 _REDUCING = (Kind.NORM, Kind.SOFTMAX, Kind.REDUCE)
 #: A copy whose contiguous runs are shorter than this wastes most of each memory sector.
 _SECTOR_BYTES = 32
+#: An operand this small is a single number.
+_NUMBER_BYTES = 8
 
 
 class Streaming(NamedTuple):
@@ -41,24 +43,42 @@ class Rereading(NamedTuple):
 
     streaming: Streaming
     rows_in_flight: str
+    rows: Number
     row_bytes: Number
     reread_bytes: Number
 
     def demand(self, card: Card) -> Demand:
         _, chip_s, _, _ = self.streaming.demand(card)
-        missed = overflow(self.row_bytes * card.sms / card.l2_bytes * card.terms[self.rows_in_flight])
+        in_flight = card.least(card.sms * card.terms[self.rows_in_flight], self.rows)
+        missed = overflow(in_flight * self.row_bytes / card.l2_bytes)
         return 0.0, chip_s, 0.0, self.reread_bytes * card.byte_s * missed
 
 
 def streaming_algorithms(work: Work) -> tuple[Algorithm, ...]:
+    """A compiler's general loop is slow where it computes indices. Elsewhere it matches a library."""
+    if Trait.GENERATED in work.traits and (library := _as_a_library_kernel(work)):
+        return _algorithm(work), _algorithm(library)
+    return (_algorithm(work),)
+
+
+def _as_a_library_kernel(work: Work) -> Work | None:
+    """The library's kernel with the same loop as a generated one; None where there is none."""
+    library = work._replace(traits=work.traits - {Trait.GENERATED})
+    if work.kind is Kind.REDUCE and min(work.writes, default=0) >= work.elements > work.row > 0:
+        # Each row's sum is used on that row and never stored, as in a norm that is written out.
+        return library._replace(kind=Kind.NORM).with_traits(Trait.RMS)
+    stretches = any(_NUMBER_BYTES < read < work.elements for read in work.reads)
+    return library if work.kind in (Kind.NORM, Kind.SOFTMAX) or not stretches else None
+
+
+def _algorithm(work: Work) -> Algorithm:
     elements = max(work.elements, 1)
-    streaming = _streaming(work, elements)
-    is_short = streaming.row_costs and streaming.row_costs[0][0] == "short_softmax_cycles"
-    if work.kind not in (Kind.NORM, Kind.SOFTMAX) or is_short:
-        return (streaming,)
-    size = element_bytes(work.dtype)
-    name, rereads = ("norm_rows_in_flight", 1) if work.kind is Kind.NORM else ("softmax_rows_in_flight", 2)
-    return (Rereading(streaming, name, (work.row or elements) * size, rereads * elements * size),)
+    streaming, row, size = _streaming(work, elements), work.row or elements, element_bytes(work.dtype)
+    if work.kind is Kind.NORM:
+        return Rereading(streaming, "norm_rows_in_flight", elements / row, row * size, elements * size)
+    if work.kind is Kind.SOFTMAX and row > _SHORT_SOFTMAX:
+        return Rereading(streaming, "softmax_rows_in_flight", elements / row, row * size, 2 * elements * size)
+    return streaming
 
 
 def _streaming(work: Work, elements: int) -> Streaming:
