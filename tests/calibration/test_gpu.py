@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -8,6 +9,7 @@ from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.timing_tables import read_timings
 from costmodel.cli import main
 from costmodel.hardware.gpu_fit import GpuFit
+from costmodel.ir.work import Trait
 from costmodel.timing.gpu.terms import shipped_defaults, term_values
 
 CARD = costmodel.device("a10g")
@@ -50,3 +52,26 @@ def test_a_wrong_table_is_refused(change, cause):
     row = {"m": 4096, "n": 4096, "k": 4096, "dtype": "fp16", "timing": "graph", "latency_us": 2000}
     with pytest.raises(costmodel.CostModelError, match=cause):
         costmodel.fit_card(CARD, [row | change])
+
+
+def test_the_slopes_are_those_of_the_latencies():
+    devices, rows = {"": CARD}, read_timings(timings_of(CARD, "wall", "pytorch"))
+    predictor = Predictor(observe_kernels(rows, devices), devices)
+    values = np.array([list(term_values(CARD, shipped_defaults()).values())])
+    direction = 1e-7 * np.random.default_rng(0).normal(size=values.size)
+    change_s = predictor.latencies_s(values * np.exp(direction)) - predictor.latencies_s(values)
+    assert predictor.slopes_s(values) @ direction == pytest.approx(change_s, rel=1e-3, abs=1e-16)
+
+
+def test_a_row_says_whether_its_attention_wrote_a_cache():
+    row = {"q_len": 64, "kv_len": 256, "heads": 8, "head_dim": 64, "causal": 1, "dtype": "bf16"}
+    rows = [row | {"op": op, "timing": "graph", "latency_us": 20} for op in ("attention", "cached_attention")]
+    bare, cached = (each.lowered.kernels[0][0] for each in observe_kernels(read_timings(rows), {"": CARD}))
+    assert Trait.KV_CACHE in cached.traits - bare.traits
+    assert (cached.attention, cached.bytes) == (bare.attention, bare.bytes)
+
+
+def test_a_float32_row_is_priced_without_tf32():
+    row = {"m": 512, "n": 512, "k": 512, "dtype": "fp32", "timing": "graph", "latency_us": 20}
+    (observation,) = observe_kernels(read_timings([row]), {"": CARD})
+    assert [work.dtype for work, _ in observation.lowered.kernels] == ["float32"]
