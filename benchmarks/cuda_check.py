@@ -21,8 +21,8 @@ from torch import nn
 
 import costmodel
 from costmodel.calibration.budget import Budget
-from costmodel.calibration.gpu import kernel_list
-from costmodel.calibration.gpu.calibrating import datasheet_of, fit_to_kernels
+from costmodel.calibration.gpu.cuda_card import datasheet_of, fit_to_kernels
+from costmodel.calibration.gpu.probes import kernel_list
 
 CALIBRATION_SHARE = 0.3
 #: Precision and layout, the most used first.

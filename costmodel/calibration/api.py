@@ -28,11 +28,11 @@ def calibrate(
     if save:
         make_folder("gpu" if on_card else "cpu")
     if on_card:
-        from costmodel.calibration.gpu.calibrating import calibrate_card
+        from costmodel.calibration.gpu.cuda_card import calibrate_card
 
         return calibrate_card(device, budget_s=budget_s, name=name, save=save, progress=progress)
 
-    from costmodel.calibration.cpu.calibrating import calibrate_cpu
+    from costmodel.calibration.cpu.host_cpu import calibrate_cpu
 
     spec = calibrate_cpu(threads, name, budget, host_spec_path() if save else None)
     budget.finish()

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import costmodel
-from costmodel.calibration.cpu.calibrating import all_probes
 from costmodel.calibration.cpu.datasheet import host_device
 from costmodel.calibration.cpu.fitting import Observation, fit
+from costmodel.calibration.cpu.host_cpu import all_probes
 from costmodel.calibration.cpu.trials import Bench
 from costmodel.timing.cpu.model import CpuModel
 from costmodel.timing.model import Conditions, Host

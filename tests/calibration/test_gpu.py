@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import costmodel
-from costmodel.calibration.gpu import kernel_list, measured_rows
-from costmodel.calibration.gpu.kernel_rows import observe_kernels
+from costmodel.calibration.gpu.kernel_rows import as_measured, observe_kernels
 from costmodel.calibration.gpu.predictor import Predictor
+from costmodel.calibration.gpu.probes import kernel_list
 from costmodel.calibration.gpu.timing_tables import read_timings
 from costmodel.cli import main
 from costmodel.hardware.gpu_fit import GpuFit
@@ -19,7 +19,8 @@ def timings_of(card, timing="graph", runtime="tensorrt"):
     """What the model itself predicts, as if it had been measured."""
     rows = [row | {"runtime": runtime, "timing": timing} for row in kernel_list(card)[::3]]
     estimator = costmodel.Estimator(card)
-    times_s = [estimator.estimate(each.graph, **each.options).latency_s for each in measured_rows(rows)]
+    measured = map(as_measured, read_timings([row | {"latency_us": 1} for row in rows]))
+    times_s = [estimator.estimate(each.graph, **each.options).latency_s for each in measured]
     return [row | {"latency_us": 1e6 * time_s} for row, time_s in zip(rows, times_s, strict=True)]
 
 

@@ -1,16 +1,13 @@
 """Fitting one card to its owner's timings."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from costmodel.calibration.gpu.kernel_rows import observe_kernels
-from costmodel.calibration.gpu.observation import Measured, Observation, lowered
+from costmodel.calibration.gpu.observation import Observation
 from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.solver import Level, own_values, solve
 from costmodel.calibration.gpu.timing_tables import KernelTiming, Tables, read_timings
 from costmodel.common.errors import DeviceError, FileError
-from costmodel.estimator.engine import Estimator
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.gpu_fit import TERMS, GpuFit
@@ -32,17 +29,6 @@ def fit_card(device: DeviceLike, timings: Tables, *, data: str = "") -> Device:
     device = _fittable(device)
     rows = [row._replace(device=device.name) for row in _rows_of(device, read_timings(timings))]
     return _fit(device, observe_kernels(rows, {device.name: device}), data)
-
-
-def fit_measured(device: DeviceLike, measurements: Iterable[Measured], *, data: str = "") -> Device:
-    """As `fit_card`, for timings of any graphs."""
-    device = _fittable(device)
-    estimator = Estimator(device)
-    observations = [
-        Observation(device.name, lowered(estimator.estimate(graph, **options)), timing, latency_s, index)
-        for index, (graph, options, timing, latency_s) in enumerate(measurements)
-    ]
-    return _fit(device, observations, data)
 
 
 def _fittable(name: DeviceLike) -> Device:

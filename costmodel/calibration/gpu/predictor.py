@@ -21,7 +21,15 @@ from costmodel.hardware.gpu_fit import TERMS
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
 from costmodel.timing.gpu.attention import AttentionKernel, attention_kernel
-from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Datasheet, Number, arithmetic_of, datasheet_of
+from costmodel.timing.gpu.card import (
+    MICROSECOND,
+    Card,
+    Cores,
+    Datasheet,
+    Number,
+    arithmetic_of,
+    datasheet_for,
+)
 from costmodel.timing.gpu.host import HOST_TERMS, call_terms, issue_terms
 from costmodel.timing.gpu.launch import Launch
 from costmodel.timing.gpu.plan import plan
@@ -99,7 +107,7 @@ class _Stack(NamedTuple):
 def _stacks(
     observations: Sequence[Observation], devices: Mapping[str, Device], cards: Indices
 ) -> list[_Stack]:
-    datasheet = cache(lambda name, arithmetic: datasheet_of(devices[name], arithmetic))
+    datasheet = cache(lambda name, arithmetic: datasheet_for(devices[name], arithmetic))
     tables: dict[tuple[Hashable, Cores], list[list[float]]] = defaultdict(list)
 
     @cache

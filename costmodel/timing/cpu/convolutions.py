@@ -4,6 +4,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from costmodel.common.rounding import ceil_div
 from costmodel.ir.work import Conv, Gemm, Trait, Work
 from costmodel.timing.cpu.machine import (
     Machine,
@@ -15,7 +16,6 @@ from costmodel.timing.cpu.machine import (
     tiles,
 )
 from costmodel.timing.cpu.products import gemm_share, igemm, sgemm
-from costmodel.timing.rounding import ceil_div
 
 #: A register tile is up to this many blocks of filters, by a few outputs of a row.
 _FILTER_BLOCKS = 4

@@ -7,10 +7,10 @@ from functools import partial
 from math import pow
 from typing import NamedTuple, Self
 
+from costmodel.common.rounding import ceil_div
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
-from costmodel.timing.rounding import ceil_div
 
 MIB = 2**20
 #: Other processes and imperfect replacement leave a model about this much of a shared cache.

@@ -1,5 +1,6 @@
 """Matrix products, and the kernels that are built from them."""
 
+from costmodel.common.rounding import ceil_div
 from costmodel.ir.work import Gemm, Routine, Trait, Work
 from costmodel.timing.cpu.machine import (
     Amounts,
@@ -9,7 +10,6 @@ from costmodel.timing.cpu.machine import (
     stream_weights,
     tiles,
 )
-from costmodel.timing.rounding import ceil_div
 
 #: The heights of the GEMM kernel's register tiles, by vector lanes. Each is two vectors wide.
 _TILE_ROWS = {16: (12, 6, 3, 1), 8: (6, 3, 1)}

@@ -4,11 +4,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from costmodel.common.caveats import Caveat, Reason
+from costmodel.common.rounding import ceil_div, round_up
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Gemm, Kind, Trait, Work
 from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
 from costmodel.timing.gpu.launch import Algorithm, Demand, slower
-from costmodel.timing.rounding import ceil_div, round_up
 
 _QUERY_BLOCK = 128
 _LEAST_QUERY_BLOCK = 16

@@ -60,7 +60,7 @@ def arithmetic_of(work: Work) -> Arithmetic:
     return work.dtype, Trait.HALF_ACCUMULATE in work.traits
 
 
-def datasheet_of(device: Device, arithmetic: Arithmetic) -> Datasheet:
+def datasheet_for(device: Device, arithmetic: Arithmetic) -> Datasheet:
     if device.sms is None:
         raise DeviceError(f"{device.name} has no 'sms', which the GPU model needs. Add it to the spec.")
     dtype, half_accumulate = arithmetic

@@ -3,12 +3,12 @@
 from math import prod
 from typing import NamedTuple
 
+from costmodel.common.rounding import ceil_div, round_up
 from costmodel.ir.work import Conv, Gemm
 from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
 from costmodel.timing.gpu.gemm import tiled_gemm
 from costmodel.timing.gpu.launch import Algorithm, Demand, overflow
 from costmodel.timing.gpu.streaming import Streaming
-from costmodel.timing.rounding import ceil_div, round_up
 
 #: Tensor-core kernels compute narrow groups side by side, as one block-diagonal product this wide.
 _MERGED_GROUP_WIDTH = 32

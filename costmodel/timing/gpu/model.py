@@ -8,7 +8,7 @@ from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
 from costmodel.timing.gpu.attention import AttentionKernel, attention_caveats, attention_kernel
-from costmodel.timing.gpu.card import MICROSECOND, Arithmetic, Card, Cores, arithmetic_of, datasheet_of
+from costmodel.timing.gpu.card import MICROSECOND, Arithmetic, Card, Cores, arithmetic_of, datasheet_for
 from costmodel.timing.gpu.host import call_terms, issue_terms
 from costmodel.timing.gpu.plan import Plan, plan
 from costmodel.timing.gpu.terms import architecture_of, shipped_defaults, term_values
@@ -83,7 +83,7 @@ class GpuModel:
         return Timing(time_s, compute_s, memory_s, bound, issue_s, caveats if multiplies else ())
 
     def _add_card(self, arithmetic: Arithmetic) -> tuple[Card, tuple[Caveat, ...]]:
-        card = Card(datasheet_of(self._device, arithmetic), self._terms, float(self._resident_bytes))
+        card = Card(datasheet_for(self._device, arithmetic), self._terms, float(self._resident_bytes))
         caveat = self._device.peak(arithmetic[0], matrix=True).caveat
         found = self._cards[arithmetic] = card, (caveat,) if caveat else ()
         return found

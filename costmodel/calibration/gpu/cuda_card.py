@@ -10,7 +10,9 @@ from statistics import median
 from typing import Any
 
 from costmodel.calibration.budget import Budget, CalibrationWarning, Progress
-from costmodel.calibration.gpu import Row, fit_card, kernel_list
+from costmodel.calibration.gpu.card_fit import fit_card
+from costmodel.calibration.gpu.probes import kernel_list
+from costmodel.calibration.gpu.timing_tables import Row
 from costmodel.common.errors import DeviceError
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import host_name, host_spec_path
@@ -29,6 +31,34 @@ Draw = Callable[..., Any]
 _TIMED_BY = 0.9
 _MOST_ROUNDS = 5
 _TOO_NOISY = 0.1
+
+
+def calibrate_card(
+    device: str, *, budget_s: float, name: str, save: bool, progress: Progress | None
+) -> Device:
+    spec, _ = fit_to_kernels(device, Budget(budget_s, progress))
+    spec = spec.replace(name=host_name("gpu") if name == host_name() else name)
+    if save:
+        spec.save(host_spec_path("gpu"))
+    return spec
+
+
+def datasheet_of(device: str) -> Device:
+    """What is known of a CUDA device before it is timed."""
+    bench = Bench(device)
+    return card_spec(bench.torch.cuda.get_device_properties(bench.device))
+
+
+def fit_to_kernels(
+    device: str, budget: Budget, spec: Device | None = None, rows: Sequence[Row] | None = None
+) -> tuple[Device, list[Row]]:
+    """The fitted spec, and the timings behind it. By default the card's own spec and its kernel list."""
+    bench, spec = Bench(device), spec or datasheet_of(device)
+    timed = _timed(kernel_list(spec) if rows is None else rows, device, budget)
+    budget.spent("Fitting")
+    fitted = fit_card(spec, timed, data=f"{len(timed)} kernels in PyTorch {bench.torch.__version__}")
+    budget.finish()
+    return fitted, timed
 
 
 def card_spec(properties: Any) -> Device:
@@ -163,34 +193,6 @@ _TASKS = {
     "conv": _convolution,
     "attention": _attention,
 }
-
-
-def calibrate_card(
-    device: str, *, budget_s: float, name: str, save: bool, progress: Progress | None
-) -> Device:
-    spec, _ = fit_to_kernels(device, Budget(budget_s, progress))
-    spec = spec.replace(name=host_name("gpu") if name == host_name() else name)
-    if save:
-        spec.save(host_spec_path("gpu"))
-    return spec
-
-
-def datasheet_of(device: str) -> Device:
-    """What is known of a CUDA device before it is timed."""
-    bench = Bench(device)
-    return card_spec(bench.torch.cuda.get_device_properties(bench.device))
-
-
-def fit_to_kernels(
-    device: str, budget: Budget, spec: Device | None = None, rows: Sequence[Row] | None = None
-) -> tuple[Device, list[Row]]:
-    """The fitted spec, and the timings behind it. By default the card's own spec and its kernel list."""
-    bench, spec = Bench(device), spec or datasheet_of(device)
-    timed = _timed(kernel_list(spec) if rows is None else rows, device, budget)
-    budget.spent("Fitting")
-    fitted = fit_card(spec, timed, data=f"{len(timed)} kernels in PyTorch {bench.torch.__version__}")
-    budget.finish()
-    return fitted, timed
 
 
 def _timed(rows: Sequence[Row], device: str, budget: Budget) -> list[Row]:

@@ -44,6 +44,24 @@ _OFTEN_DISTURBED = 0.3
 _FEW_PROBES = 0.5
 
 
+def calibrate_cpu(threads: int, name: str, budget: Budget, path: Path | None) -> Device:
+    require("onnxruntime", "measure")
+    require("scipy.optimize", "measure")
+    host = _host_for(threads, name)
+    scaling_threads = threads if threads > 1 else min(host.cores or 1, _USUAL_SCALING_THREADS)
+    jobs = _jobs(all_probes(blocked=provider_of(host).block > 0), scaling_threads)
+    trials = _build(Bench(host), jobs, budget)
+    _time(trials, budget)
+    budget.spent("Fitting")
+    spec = calibrated(host, trials, threads, coverage=len(trials) / len(jobs))
+    if path:
+        spec.save(path)
+    assert isinstance(spec.fitted, CpuFit)
+    for doubt in _doubts(spec.fitted):
+        warnings.warn(doubt, CalibrationWarning, stacklevel=3)
+    return spec
+
+
 def all_probes(blocked: bool, seed: int = 0) -> list[Probe]:
     """The families take turns, so that the head of the list is a fair sample when time runs short.
 
@@ -63,6 +81,47 @@ def all_probes(blocked: bool, seed: int = 0) -> list[Probe]:
         seen[probe.family] += 1
     order = sorted(range(len(probes)), key=lambda index: turns[index] / seen[probes[index].family])
     return [probes[index] for index in order]
+
+
+def _host_for(threads: int, name: str) -> Device:
+    """Threads past the physical cores share them, which the threading terms then measure."""
+    most = usable_processors()
+    if isinstance(threads, bool) or not isinstance(threads, int) or not 1 <= threads <= most:
+        raise OptionError(
+            f"threads must be a whole number from 1 to the {most} that can run here, not {threads!r}."
+        )
+    return host_device(name, least_cores=threads)
+
+
+def _jobs(probes: Sequence[Probe], scaling_threads: int) -> list[tuple[Probe, int]]:
+    threaded = [probe for probe in probes if probe.threaded and scaling_threads > 1]
+    every = math.ceil(len(threaded) * scaling_threads / _MOST_POOL_THREADS) or 1
+    chosen = {id(probe) for probe in threaded[::every]}
+    return [(probe, count) for probe in probes for count in (1, scaling_threads)[: 1 + (id(probe) in chosen)]]
+
+
+def _build(bench: Bench, jobs: Sequence[tuple[Probe, int]], budget: Budget) -> list[Trial]:
+    """As many as there is time and memory for."""
+    trials: list[Trial] = []
+    spared_bytes = _SPARED_MEMORY * free_memory_bytes()
+    for probe, threads in jobs:
+        if (budget.spent("Building probes") > _BUILT_BY or free_memory_bytes() < spared_bytes) and trials:
+            break
+        # An operator that this onnxruntime lacks cannot occur in its models either.
+        with contextlib.suppress(GraphError):
+            trials.append(bench.open(probe, threads))
+    if not trials:
+        raise GraphError("The installed onnxruntime ran none of the probes. Upgrade it.")
+    return trials
+
+
+def _time(trials: Sequence[Trial], budget: Budget) -> None:
+    """Round-robin, so that a slow spell of the machine costs each probe one round and not all of them."""
+    for done in range(_MOST_ROUNDS):
+        for trial in trials:
+            if budget.spent(f"Timing, round {done + 1}") > _TIMED_BY and done:
+                return
+            trial.take_turn()
 
 
 def calibrated(host: Device, trials: Sequence[Trial], threads: int, coverage: float) -> Device:
@@ -133,65 +192,6 @@ def _bandwidth_gb_s(host: Device, observations: Sequence[Observation]) -> float:
         if seen.resident_bytes == float("inf") and seen.threads > 1 - ((host.cores or 1) == 1)
     ]
     return _rounded(max(rates) / _BEST_EFFICIENCY) if len(rates) > 12 else host.memory_bandwidth_gb_s
-
-
-def calibrate_cpu(threads: int, name: str, budget: Budget, path: Path | None) -> Device:
-    require("onnxruntime", "measure")
-    require("scipy.optimize", "measure")
-    host = _host_for(threads, name)
-    scaling_threads = threads if threads > 1 else min(host.cores or 1, _USUAL_SCALING_THREADS)
-    jobs = _jobs(all_probes(blocked=provider_of(host).block > 0), scaling_threads)
-    trials = _build(Bench(host), jobs, budget)
-    _time(trials, budget)
-    budget.spent("Fitting")
-    spec = calibrated(host, trials, threads, coverage=len(trials) / len(jobs))
-    if path:
-        spec.save(path)
-    assert isinstance(spec.fitted, CpuFit)
-    for doubt in _doubts(spec.fitted):
-        warnings.warn(doubt, CalibrationWarning, stacklevel=3)
-    return spec
-
-
-def _host_for(threads: int, name: str) -> Device:
-    """Threads past the physical cores share them, which the threading terms then measure."""
-    most = usable_processors()
-    if isinstance(threads, bool) or not isinstance(threads, int) or not 1 <= threads <= most:
-        raise OptionError(
-            f"threads must be a whole number from 1 to the {most} that can run here, not {threads!r}."
-        )
-    return host_device(name, least_cores=threads)
-
-
-def _jobs(probes: Sequence[Probe], scaling_threads: int) -> list[tuple[Probe, int]]:
-    threaded = [probe for probe in probes if probe.threaded and scaling_threads > 1]
-    every = math.ceil(len(threaded) * scaling_threads / _MOST_POOL_THREADS) or 1
-    chosen = {id(probe) for probe in threaded[::every]}
-    return [(probe, count) for probe in probes for count in (1, scaling_threads)[: 1 + (id(probe) in chosen)]]
-
-
-def _build(bench: Bench, jobs: Sequence[tuple[Probe, int]], budget: Budget) -> list[Trial]:
-    """As many as there is time and memory for."""
-    trials: list[Trial] = []
-    spared_bytes = _SPARED_MEMORY * free_memory_bytes()
-    for probe, threads in jobs:
-        if (budget.spent("Building probes") > _BUILT_BY or free_memory_bytes() < spared_bytes) and trials:
-            break
-        # An operator that this onnxruntime lacks cannot occur in its models either.
-        with contextlib.suppress(GraphError):
-            trials.append(bench.open(probe, threads))
-    if not trials:
-        raise GraphError("The installed onnxruntime ran none of the probes. Upgrade it.")
-    return trials
-
-
-def _time(trials: Sequence[Trial], budget: Budget) -> None:
-    """Round-robin, so that a slow spell of the machine costs each probe one round and not all of them."""
-    for done in range(_MOST_ROUNDS):
-        for trial in trials:
-            if budget.spent(f"Timing, round {done + 1}") > _TIMED_BY and done:
-                return
-            trial.take_turn()
 
 
 def _doubts(fit: CpuFit) -> Iterator[str]:

@@ -5,9 +5,10 @@ import pytest
 
 import costmodel
 from costmodel.calibration.budget import CalibrationWarning
-from costmodel.calibration.gpu import calibrating, fit_card, kernel_list
-from costmodel.calibration.gpu.calibrating import card_spec, kernel_task
+from costmodel.calibration.gpu import cuda_card, fit_card
+from costmodel.calibration.gpu.cuda_card import card_spec, kernel_task
 from costmodel.calibration.gpu.kernel_graphs import SHAPES, graph_of
+from costmodel.calibration.gpu.probes import kernel_list
 from costmodel.common.errors import DeviceError
 from costmodel.hardware.catalog import HOST_VARIABLE
 from costmodel.measuring.pytorch.bench import Bench
@@ -93,8 +94,8 @@ def pretend_card(monkeypatch, tmp_path):
     monkeypatch.setenv(HOST_VARIABLE, str(tmp_path / "host.toml"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties("Tesla T4", 7, 5, 40))
-    monkeypatch.setattr(calibrating, "latency_s", latency_s)
-    monkeypatch.setattr(calibrating, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(cuda_card, "latency_s", latency_s)
+    monkeypatch.setattr(cuda_card, "_MOST_ROUNDS", 1)
 
 
 def test_calibrating_a_card_follows_its_timings(pretend_card, tmp_path):

@@ -9,9 +9,7 @@ from costmodel.calibration.gpu.kernel_graphs import (
     KernelShape,
     VectorShape,
 )
-from costmodel.calibration.gpu.kernel_rows import as_measured
-from costmodel.calibration.gpu.observation import Measured
-from costmodel.calibration.gpu.timing_tables import Row, read_timings
+from costmodel.calibration.gpu.timing_tables import Row
 from costmodel.hardware.spec import Device
 
 _LARGEST_TENSOR_BYTES = 2**29
@@ -50,12 +48,6 @@ def kernel_list(device: Device) -> list[Row]:
         for layout in {"float16": ("nchw", "nhwc"), "bfloat16": ()}.get(dtype, ("nchw",)):
             rows += [_row(shape, dtype, "graph") | {"layout": layout} for shape in _convolutions()]
     return rows
-
-
-def measured_rows(rows: list[Row]) -> list[Measured]:
-    """The graph of each row, with a latency of 0 until it is timed."""
-    timings = read_timings([row | {"latency_us": 1} for row in rows])
-    return [as_measured(timing)._replace(latency_s=0.0) for timing in timings]
 
 
 def _row(shape: KernelShape, dtype: str, timing: str) -> Row:
