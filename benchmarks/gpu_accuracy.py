@@ -1,9 +1,10 @@
 """The GPU model against public measurements. Deterministic.
 
-    python -m benchmarks.gpu_accuracy DATA [--left-out] [--check | --record] [--plot FILE.png]
+    python -m benchmarks.gpu_accuracy DATA [--check | --record] [--left-out [--plot FILE.png] [--specs FOLDER]]
 
 It scores the shipped specs, in seconds. --left-out instead refits without each family of models and each
 card, which takes minutes and gives the figures of docs/accuracy.md: run it whenever the model changes.
+--specs then also does what `costmodel fit-catalog` does, from the same fits.
 --check fails if a figure is worse than in gpu_accuracy.json, and --record rewrites those figures.
 """
 
@@ -18,7 +19,7 @@ import pandas as pd
 
 import costmodel
 from costmodel import Estimator
-from costmodel.calibration.gpu.catalog_fit import Folds, spread
+from costmodel.calibration.gpu.catalog_fit import Folds, spread, spreads_of, write_specs
 from costmodel.calibration.gpu.kernel_rows import as_measured
 from costmodel.calibration.gpu.predictor import Predictor
 from costmodel.calibration.gpu.public_data import Graphs, read_public_data
@@ -235,9 +236,10 @@ def main():
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--record", action="store_true")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--specs", type=Path)
     arguments = parser.parse_args()
-    if arguments.plot and not arguments.left_out:
-        parser.error("--plot shows the models that were left out, so it needs --left-out")
+    if (arguments.plot or arguments.specs) and not arguments.left_out:
+        parser.error("--plot and --specs need --left-out")
     data = read_public_data(arguments.data)
     if arguments.left_out:
         models = left_out_table(folds := Folds(data))
@@ -245,6 +247,9 @@ def main():
         show_worst(models)
         if arguments.plot:
             plot(models, arguments.plot)
+        if arguments.specs:
+            spreads = spreads_of(models["unseen"][models["kind"] == "timm"], models["no_card"])
+            write_specs(folds.without(), spreads, arguments.specs)
     else:
         show(figures := list(shipped_figures(data, arguments.data)))
     recorded, part = json.loads(RECORD.read_text()), "left out" if arguments.left_out else "shipped"

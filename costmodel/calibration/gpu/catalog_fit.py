@@ -68,18 +68,21 @@ def spread(ratios: Iterable[float]) -> float:
 
 def fit_catalog(data_folder: PathLike, specs_folder: PathLike) -> list[Path]:
     """Rewrite the GPU defaults and the `[fitted]` table of each card with data. Returns the files."""
-    defaults_path = Path(specs_folder, DEFAULTS_FILE)
-    if not defaults_path.parent.is_dir():
+    if not Path(specs_folder, DEFAULTS_FILE).parent.is_dir():
         raise FileError(f"{specs_folder} is not a folder of specs: it has no defaults/. Give device_specs.")
-    data = read_public_data(data_folder)
-    folds = Folds(data)
-    spreads = Spreads(
-        measured_card=spread(folds.family_left_out(data.images)),
-        datasheet_card=spread([*folds.card_left_out(data.images), *folds.card_left_out(data.transformers)]),
-    )
-    fitted = folds.without()
+    folds = Folds(read_public_data(data_folder))
+    images, transformers = folds.data.images, folds.data.transformers
+    unseen, no_card = folds.family_left_out(images), folds.card_left_out([*transformers, *images])
+    return write_specs(folds.without(), spreads_of(unseen, no_card), specs_folder)
+
+
+def spreads_of(family_left_out: Iterable[float], card_left_out: Iterable[float]) -> Spreads:
+    return Spreads(measured_card=spread(family_left_out), datasheet_card=spread(card_left_out))
+
+
+def write_specs(fitted: Fitted, spreads: Spreads, specs_folder: PathLike) -> list[Path]:
     defaults = fitted.defaults.model_copy(update={"data": _DATA, "spreads": spreads})
-    written = [write_text(defaults_path, tomli_w.dumps(defaults.model_dump(mode="json")))]
+    written = [write_text(Path(specs_folder, DEFAULTS_FILE), tomli_w.dumps(defaults.model_dump(mode="json")))]
     for name, device in fitted.devices.items():
         fit = device.fitted and device.fitted.model_copy(update={"data": _DATA})
         written.append(device.replace(fitted=fit).save(Path(specs_folder, f"{name}.toml")))
