@@ -14,13 +14,12 @@ import pandas as pd
 
 from costmodel.common.errors import FileError, suggest
 from costmodel.common.files import OwnFormat, PathLike, check_output, write_text
-from costmodel.estimator.result import Estimate
-from costmodel.profiles.comparison import Comparison
-from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import Grid, flat, grid
 from costmodel.reports.cost_graph import cost_graph_def, dot
 from costmodel.reports.html.page import page, page_libraries
-from costmodel.reports.overviews import KINDS, POINTS, Fact, Result, kind_of, overview_of
+from costmodel.reports.overviews import Result, kind_named, kind_of, overview_of
+from costmodel.reports.overviews.parts import Fact
+from costmodel.reports.overviews.sweep import POINTS
 from costmodel.reports.saved import report_json
 from costmodel.reports.timeline import trace
 from costmodel.reports.units import printable
@@ -34,7 +33,7 @@ _OTHER_SPELLINGS = {".htm": ".html", ".gv": ".dot", ".markdown": ".md"}
 
 
 def write_report(result: Result, path: PathLike) -> Path:
-    """Write an Estimate, a Profile, a Comparison or a sweep's table. A failure leaves the old file whole."""
+    """Write a result, or a sweep's table. A failure leaves the old file whole."""
     write, _ = _FORMATS[_suffix(path, kind_of(result))]
     return write_text(path, write(result))
 
@@ -52,7 +51,7 @@ def _suffix(path: PathLike, kind: str | None) -> str:
         raise FileError(f"A report is written to a path, not to {path!r:.60}.")
     given = Path(path).suffix.lower()
     name = Path(path).stem.lower() + _OTHER_SPELLINGS.get(given, given)
-    offered = [suffix for suffix, (_, kinds) in _FORMATS.items() if kind in (None, *kinds)]
+    offered = [suffix for suffix, (_, kinds) in _FORMATS.items() if not kinds or kind in (None, *kinds)]
     found = next((suffix for suffix in _FORMATS if name.endswith(suffix)), None)
     if found is None:
         hint = suggest(given, offered)
@@ -109,14 +108,13 @@ def spreadsheet(result: Result) -> str:
 
 
 def _main_table(result: Result) -> pd.DataFrame:
-    match result:
-        case Estimate():
-            return result.nodes
-        case Profile():
-            return result.kernels
-        case Comparison():
-            return result.table
-    return result
+    if isinstance(result, pd.DataFrame):
+        return result
+    table = getattr(result, kind_named(kind_of(result)).table, None)
+    if table is None:
+        data = result.to_dict()  # type: ignore[attr-defined]
+        return pd.DataFrame([{name: v for name, v in data.items() if not isinstance(v, list | dict)}])
+    return table
 
 
 def _inert(value: Any) -> Any:
@@ -129,13 +127,13 @@ def _inert(value: Any) -> Any:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
 
 
-#: Each suffix's writer, and the kinds of result that it takes. The first suffix that matches wins.
+#: Each suffix's writer, and the kinds of result that it takes, if not all. The first that matches wins.
 _FORMATS: dict[str, tuple[Callable[[Any], str], tuple[str, ...]]] = {
-    ".html": (page, KINDS),
+    ".html": (page, ()),
     ".trace.json": (trace, ("estimate", "profile")),
-    ".json": (report_json, KINDS),
-    ".csv": (spreadsheet, KINDS),
-    ".md": (markdown, KINDS),
+    ".json": (report_json, ()),
+    ".csv": (spreadsheet, ()),
+    ".md": (markdown, ()),
     ".pbtxt": (cost_graph_def, ("estimate",)),
     ".dot": (dot, ("estimate",)),
 }

@@ -6,7 +6,9 @@ import pandas as pd
 
 from costmodel.hardware.spec import Device
 from costmodel.reports.cells import grid
-from costmodel.reports.overviews import Fact, Result, device_overview, overview_of
+from costmodel.reports.overviews import Result, overview_of
+from costmodel.reports.overviews.device import device_overview
+from costmodel.reports.overviews.parts import Fact
 from costmodel.reports.units import printable
 
 _ROWS = 8

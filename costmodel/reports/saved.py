@@ -19,11 +19,13 @@ from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.kernel_times import TimedKernel
 from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import flat, grid
-from costmodel.reports.overviews import Result, kind_of, overview_of
+from costmodel.reports.overviews import Result, kind_of, overview_of, shown_form
+from costmodel.reports.record import Record
 from costmodel.reports.text.sweep import sweep_text
 
 #: Raise it when an older reader would misread a new file. Every earlier format must still load.
 FORMAT = 1
+_ENVELOPE = ("format", "report", "costmodel_version", "text")
 _STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 #: pandas would make a value of anything: True of "false", or 1 of 1.5.
 _CELL_TYPES = {"bool": list[bool], "int64": list[int], "Int64": list[int | None]}
@@ -40,13 +42,16 @@ _MISUSE = (
 
 
 def report_json(result: Result) -> str:
-    data = _sweep_dict(result) if isinstance(result, pd.DataFrame) else result.to_dict()
+    shown: Any = shown_form(result)
+    data = _sweep_dict(shown) if isinstance(shown, pd.DataFrame) else shown.to_dict()
+    if isinstance(shown, Record):
+        data = data | {"text": str(shown)}
     envelope = {"format": FORMAT, "report": kind_of(result), "costmodel_version": __version__}
     return json.dumps(envelope | data, allow_nan=False, default=str) + "\n"
 
 
 def read_report(path: PathLike) -> Result:
-    """The Estimate, Profile, Comparison or sweep's table that was saved as `.json`."""
+    """What was saved as `.json`: an Estimate, a Profile, a Comparison, a sweep's table, or else a Record."""
     data = _parsed(path)
     if not isinstance(data, dict) or not {"format", "report"} <= data.keys():
         raise FileError(
@@ -59,9 +64,9 @@ def read_report(path: PathLike) -> Result:
             f"{path} has the newer format {found}; this version reads {FORMAT}. Upgrade costmodel."
         )
     try:
-        if type(found) is not int or found < 1 or str(data["report"]) not in _READERS:
+        if type(found) is not int or found < 1 or not (str(data["report"]) in _READERS or "text" in data):
             raise ValueError(f"no version writes format {found!r:.40} of {data['report']!r:.40}")
-        result = _READERS[data["report"]](data)
+        result = _READERS.get(data["report"], _record)(data)
         _check_that_it_shows(result)
     except _MISUSE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -145,6 +150,12 @@ def _column(name: str, dtype: str, points: list[Mapping[str, Any]]) -> "pd.Serie
         _check(name, cells, _CELL_TYPES[dtype])
     # Text is left to pandas, whose type for it depends on its version.
     return pd.Series(cells, dtype=None if dtype == "str" else dtype)
+
+
+def _record(data: Mapping[str, Any]) -> Record:
+    return Record(
+        data["report"], {name: v for name, v in data.items() if name not in _ENVELOPE}, data["text"]
+    )
 
 
 _READERS: dict[str, Callable[[Mapping[str, Any]], Result]] = {

@@ -18,7 +18,7 @@ from costmodel.reports.drawing import (
     plain,
     time_axis,
 )
-from costmodel.reports.overviews import side_labels
+from costmodel.reports.overviews.profile import side_labels
 from costmodel.reports.units import seconds
 
 _MOST_POINTS = 3000

@@ -15,7 +15,7 @@ from costmodel.estimator.result import Estimate
 from costmodel.estimator.result_rows import NodeRow
 from costmodel.reports.cells import grid
 from costmodel.reports.drawing import heat
-from costmodel.reports.overviews import nodes_with_shares
+from costmodel.reports.overviews.estimate import nodes_with_shares
 from costmodel.reports.units import count, plural, printable, seconds
 
 #: A part with more children than this has them folded into stretches of the graph's order.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from importlib.resources import files
 from math import isfinite
+from pkgutil import resolve_name
 from typing import Any
 
 import pandas as pd
@@ -10,16 +11,13 @@ import pandas as pd
 from costmodel import __version__
 from costmodel.common.extras import require
 from costmodel.estimator.result import Estimate
-from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.profile import Profile
 from costmodel.reports import drawing
 from costmodel.reports.cells import flat, grid
 from costmodel.reports.drawing import Chart
-from costmodel.reports.html.comparison_charts import comparison_charts
 from costmodel.reports.html.graph import graph_data
-from costmodel.reports.html.run_charts import run_charts
-from costmodel.reports.html.sweep_charts import sweep_charts
-from costmodel.reports.overviews import NODES, Result, overview_of
+from costmodel.reports.overviews import Result, kind_named, kind_of, overview_of, shown_form
+from costmodel.reports.overviews.estimate import NODES
 from costmodel.reports.text.tables import header
 from costmodel.reports.units import printable
 
@@ -36,6 +34,7 @@ def page(result: Result) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    result = shown_form(result)
     view, charts = overview_of(result), list(_charts(result))
     data = {
         "graph": graph_data(result) if isinstance(result, Estimate) else None,
@@ -62,12 +61,8 @@ def _asset(name: str) -> str:
 
 
 def _charts(result: Result) -> Iterable[Chart]:
-    match result:
-        case Estimate() | Profile():
-            return run_charts(result)
-        case Comparison():
-            return comparison_charts(result)
-    return sweep_charts(result)
+    home = kind_named(kind_of(result)).charts
+    return resolve_name(f"{__package__}.{home}")(result) if home else ()
 
 
 def _table(title: str, table: pd.DataFrame, result: Result) -> dict[str, Any]:
