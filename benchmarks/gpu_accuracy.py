@@ -1,6 +1,6 @@
 """The GPU model against public measurements. Deterministic.
 
-    python -m benchmarks.gpu_accuracy DATA [--check | --record] [--left-out [--plot FILE.png] [--specs FOLDER]]
+    python -m benchmarks.gpu_accuracy DATA [--check | --record] [--left-out [--plot PNG] [--specs FOLDER]]
 
 It scores the shipped specs, in seconds. --left-out instead refits without each family of models and each
 card, which takes minutes and gives the figures of docs/accuracy.md: run it whenever the model changes.

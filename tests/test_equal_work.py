@@ -27,7 +27,7 @@ seeds = pytest.mark.parametrize("seed", range(4))
 def busy_s(graph, device, runtime, **options):
     """The kernels' own time: a further view costs the host a call, which is no fault."""
     kernels = estimate(graph, device, runtime=runtime, **options).kernels
-    return (kernels.time_s - kernels.wait_s).sum()
+    return kernels.time_s.sum()
 
 
 def block(seed, swapped=False, einsum=False):

@@ -25,11 +25,11 @@ class Budget:
             raise OptionError(
                 f"budget_s must be from {_SHORTEST_S:g} to {_LONGEST_S:g} seconds, not {budget_s!r}."
             )
-        self._budget_s, self._progress, self._start = budget_s, progress, perf_counter()
+        self.total_s, self._progress, self._start = budget_s, progress, perf_counter()
 
     def spent(self, doing: str) -> float:
         """The share that has passed, which is also reported as progress."""
-        share = (perf_counter() - self._start) / self._budget_s
+        share = (perf_counter() - self._start) / self.total_s
         if self._progress:
             self._progress(min(share, 1.0), doing)
         return share

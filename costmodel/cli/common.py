@@ -35,6 +35,10 @@ CudaGraph = Annotated[
         "--cuda-graph/--no-cuda-graph", help="Replay as a CUDA graph. Default: the runtime's own way."
     ),
 ]
+HostCpu = Annotated[
+    str | None,
+    typer.Option(help="The CPU that launches a GPU's kernels, or its launch time over the reference host's."),
+]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.")]
 Layout = Annotated[str | None, typer.Option(help="channels_last, for convolutions on a GPU.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
@@ -83,6 +87,13 @@ def whole_number(flag: str, text: str) -> int:
         return int(text)
     except ValueError:
         raise OptionError(f"{flag} needs a whole number, not {text!r}.") from None
+
+
+def name_or_number(text: str | None) -> str | float | None:
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        return text
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

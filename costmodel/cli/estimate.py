@@ -23,6 +23,7 @@ def estimate_command(
     weight_dtype: common.WeightDtype = None,
     runtime: common.RuntimeName = None,
     cuda_graph: common.CudaGraph = None,
+    host_cpu: common.HostCpu = None,
     threads: common.Threads = None,
     layout: common.Layout = None,
     policy: Annotated[
@@ -52,6 +53,7 @@ def estimate_command(
         weight_dtype=weight_dtype,
         runtime=runtime,
         cuda_graph=cuda_graph,
+        host_cpu=common.name_or_number(host_cpu),
         threads=threads,
         layout=layout,
         policy=policy,
@@ -75,6 +77,7 @@ def llm_command(
     ] = None,
     runtime: common.RuntimeName = None,
     cuda_graph: common.CudaGraph = None,
+    host_cpu: common.HostCpu = None,
     threads: common.Threads = None,
     as_json: common.AsJson = False,
 ) -> None:
@@ -92,6 +95,7 @@ def llm_command(
         dtype=dtype,
         runtime=runtime,
         cuda_graph=cuda_graph,
+        host_cpu=common.name_or_number(host_cpu),
         threads=threads,
     )
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)

@@ -60,6 +60,7 @@ def simulate(
     dtype: common.Dtype = None,
     weight_dtype: common.WeightDtype = None,
     runtime: common.RuntimeName = None,
+    host_cpu: common.HostCpu = None,
     threads: common.Threads = None,
     layout: common.Layout = None,
     compare: Annotated[str | None, typer.Option(help="Set a server's statistics beside the result.")] = None,
@@ -78,7 +79,7 @@ def simulate(
     measured = _stats_of(loaded, compare, version) if compare else None
     options = common.binding_options(None, dims, shapes, values)
     options |= {"dtype": dtype, "weight_dtype": weight_dtype, "runtime": runtime}
-    options |= {"threads": threads, "layout": layout}
+    options |= {"threads": threads, "layout": layout, "host_cpu": common.name_or_number(host_cpu)}
     if batch_stats is not None and (model or any(options.values())):
         raise OptionError("--batch-stats gives measured times, so --model and its options do not apply.")
     result = serving.simulate(
@@ -133,6 +134,7 @@ def plan(
     dtype: common.Dtype = None,
     weight_dtype: common.WeightDtype = None,
     runtime: common.RuntimeName = None,
+    host_cpu: common.HostCpu = None,
     threads: common.Threads = None,
     layout: common.Layout = None,
     write_config: Annotated[str | None, typer.Option(help="Write the winning config.pbtxt.")] = None,
@@ -161,6 +163,7 @@ def plan(
         dtype=dtype,
         weight_dtype=weight_dtype,
         runtime=runtime,
+        host_cpu=common.name_or_number(host_cpu),
         threads=threads,
         layout=layout,
     )

@@ -40,6 +40,7 @@ def command(
     weight_dtype: Annotated[Many, typer.Option(help="Weight-only quantisations: stored,int4.")] = None,
     runtime: Annotated[Many, typer.Option(help="Runtimes: pytorch,tensorrt.")] = None,
     cuda_graph: common.CudaGraph = None,
+    host_cpu: Annotated[Many, typer.Option(help="The CPUs that launch kernels: epyc-7742,0.5.")] = None,
     threads: Annotated[Many, typer.Option(help="CPU threads: 1,4.")] = None,
     layout: Annotated[Many, typer.Option(help="channels_first,channels_last.")] = None,
     include_transfers: Annotated[
@@ -63,6 +64,7 @@ def command(
         "dtype": _precisions("--dtype", dtype),
         "weight_dtype": _precisions("--weight-dtype", weight_dtype),
         "runtime": common.items("--runtime", runtime),
+        "host_cpu": [common.name_or_number(text) for text in common.items("--host-cpu", host_cpu)],
         "threads": [common.whole_number("--threads", text) for text in common.items("--threads", threads)],
         "layout": common.items("--layout", layout),
         "dims": _named("--dim", dims, _sizes),

@@ -25,15 +25,11 @@ class Charge:
     end_s: float = 0.0
 
 
-def bound_of(task: KernelTask) -> str:
-    return "launch" if task.wait_s > task.duration_s else task.timing.bound
-
-
 def charges_of(order: Sequence[KernelTask], work: Callable[[Node], Work]) -> dict[str, Charge]:
     """A fused kernel's time is shared among its nodes by their arithmetic."""
     charges: dict[str, Charge] = {}
     for task in order:
-        steps, time_s = task.kernel.steps, task.wait_s + task.duration_s
+        steps, time_s = task.kernel.steps, task.duration_s
         weights = [1, *[0] * (len(steps) - 1)]
         if len(steps) > 1 and not task.kernel.inserted:
             flops = [0 if step.folded else work(step.node).flops for step in steps]
@@ -49,7 +45,7 @@ def charges_of(order: Sequence[KernelTask], work: Callable[[Node], Work]) -> dic
                 charge.transfer_s += time_s
             elif not (task.kernel.inserted or step.inserted):
                 if charge.task is None:
-                    charge.task, charge.start_s = task, task.start_s
+                    charge.task, charge.start_s = task, task.start_s + task.wait_s
                 elif task.duration_s > charge.task.duration_s:
                     charge.task = task
                 charge.end_s = task.end_s

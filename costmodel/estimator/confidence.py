@@ -68,6 +68,14 @@ def notes(run: Run) -> Iterator[str]:
             yield f"The spec of {setup.device.name} has no host_link_gb_s, so no copies are counted."
         if setup.settings.cuda_graph and not setup.cuda_graph:
             yield f"{setup.runtime.name} on {setup.device.name} has no CUDA graphs to replay."
+    if host := run.setups[0].settings.host_cpu:
+        if not any(setup.is_launched for setup in run.setups):
+            yield "host_cpu changes nothing here, as no host launches kernels on a GPU."
+        elif not host.is_measured:
+            yield (
+                f"The launch time of {host.name} is taken from its clock, as {host.slowness:.2g} times the "
+                "reference host's. 'costmodel calibrate' on that CPU measures it, if PyTorch is installed."
+            )
     used = {task.lane for task in run.order if task.is_transfer} if run.cluster else set()
     for first, second in run.cluster.assumed_pairs() if run.cluster and used else ():
         if {f"{first}->{second}", f"{second}->{first}"} & used:

@@ -176,7 +176,8 @@ def _merit(run: Run) -> tuple[bool, float]:
 
 def _result(run: Run, settings: Settings) -> Estimate:
     setups = run.setups
-    launched = [setup.cuda_graph for setup in setups if setup.device.kind == "gpu" and setup.host]
+    launched = [setup.cuda_graph for setup in setups if setup.is_launched]
+    host = settings.host_cpu if launched else None
     return Estimate(
         name=run.program.name,
         device_name=" + ".join(setup.device.name for setup in setups),
@@ -188,6 +189,7 @@ def _result(run: Run, settings: Settings) -> Estimate:
         threads=next((setup.threads for setup in setups if setup.threads), None),
         dims=dict(run.program.dims),
         cuda_graph=any(launched) if launched else None,
+        host_cpu=(host.name or host.slowness) if host else None,
         _scheduled=run,
     )
 

@@ -32,6 +32,8 @@ class Cost(NamedTuple):
     link: Link | None = None
     lane: str = ""
     elided: bool = False
+    #: For a copy from or to the host's memory, the device at its other end.
+    host_of: int | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -232,5 +234,6 @@ class _Linker:
                 target, len(self.costs), needs, repeats, served.priority, inserted=True,
             )
         )  # fmt: skip
-        self.costs.append(Cost(target, work, None, link, lane))
+        host_of = target if source == HOST_MEMORY else source if target == HOST_MEMORY else None
+        self.costs.append(Cost(target, work, None, link, lane, host_of=host_of))
         return copy

@@ -10,6 +10,8 @@ import numpy as np
 from costmodel.binding.dimensions import Bindings
 from costmodel.common.errors import OptionError, UnknownOptionError, check_choice, suggest
 from costmodel.common.limits import MAX_DIMENSION, MAX_RANK
+from costmodel.hardware.catalog import DeviceLike
+from costmodel.hardware.host_cpu import HostCpu, read_host_cpu
 from costmodel.ir.tensor import Array, Shape
 from costmodel.ir.work import UserRule
 from costmodel.passes.precision import DTYPES, WEIGHT_DTYPES
@@ -37,6 +39,7 @@ class Options(TypedDict, total=False):
     include_transfers: bool
     runtime: str | None
     cuda_graph: bool | None
+    host_cpu: DeviceLike | float | None
     policy: str | Callable[[], ReadyQueue] | None
     placement: Mapping[Any, str] | Literal["auto"] | None
     rules: Mapping[str, UserRule] | None
@@ -56,6 +59,7 @@ class Settings:
     include_transfers: bool
     runtime: str | None
     cuda_graph: bool | None
+    host_cpu: HostCpu | None
     new_queue: Callable[[], ReadyQueue]
     placement: Mapping[str, str] | Literal["auto"] | None
     rules: Mapping[str, UserRule]
@@ -82,6 +86,7 @@ def read_options(options: Mapping[str, Any]) -> Settings:
         include_transfers=bool(_switch("include_transfers", given("include_transfers"))),
         runtime=_choice("runtime", given("runtime"), RUNTIME_NAMES),
         cuda_graph=_switch("cuda_graph", given("cuda_graph")),
+        host_cpu=read_host_cpu(given("host_cpu")),
         new_queue=_policy(given("policy")),
         placement=_placement(given("placement")),
         rules=_mapping("rules", given("rules"), _function),

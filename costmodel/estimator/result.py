@@ -43,10 +43,10 @@ _FIGURES = (
         "fits",
     ),
     *("bottleneck", "time_by_bound_s", "inaccurate_share", "inaccurate_nodes", "critical_path"),
-    *("critical_path_s", "edges", "reserved_memory_bytes", "tf32"),
+    *("critical_path_s", "edges", "reserved_memory_bytes", "tf32", "host_wait_s"),
 )
 #: What a report may lack, as the first ones did.
-_OPTIONAL = dict.fromkeys(("cuda_graph", "reserved_memory_bytes", "tf32"))
+_OPTIONAL = dict.fromkeys(("cuda_graph", "reserved_memory_bytes", "tf32", "host_cpu", "host_wait_s"))
 #: A driver's version, or another program on the device, moves the limit by about this much.
 _NEAR_THE_LIMIT = 0.05
 
@@ -66,6 +66,8 @@ class Estimate(KernelTables, Reported):
     threads: int | None
     #: Whether the kernels are replayed as a CUDA graph. None: no GPU, or a report that does not say.
     cuda_graph: bool | None
+    #: The CPU that launches the kernels, by its name or its number. None: the reference host, or no GPU.
+    host_cpu: str | float | None = None
     dims: dict[str, int]
     #: None in one read from a file, which comes with everything worked out.
     _scheduled: Run | None = None
@@ -107,6 +109,15 @@ class Estimate(KernelTables, Reported):
     def reserved_memory_bytes(self) -> int | None:
         """The peak with the allocator's slack. None only in a report that was saved without it."""
         return max(self._run.reserved_bytes)
+
+    @cached_property
+    def host_wait_s(self) -> float | None:
+        """How long the devices stand idle for their hosts. None in a report that was saved without it."""
+        return sum([task.wait_s for task in self._run.order], 0.0)
+
+    def _running_s(self, kernel: result_rows.KernelRow) -> float:
+        """In a report without `host_wait_s`, a kernel's time includes its wait."""
+        return kernel.time_s - kernel.wait_s if self.host_wait_s is None else kernel.time_s
 
     @property
     def near_memory_limit(self) -> bool:

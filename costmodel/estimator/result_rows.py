@@ -52,7 +52,7 @@ class KernelRow(NamedTuple):
     inserted: bool
     compute_time_s: float
     memory_time_s: float
-    #: The part of `time_s` spent waiting for the host.
+    #: From `start_s`, when its turn comes, its lane waits this long for the host. It is no part of `time_s`.
     wait_s: float
     #: The host's time to issue it, which ends at `issued_s`.
     issue_s: float

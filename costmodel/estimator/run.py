@@ -9,7 +9,7 @@ from math import inf
 from costmodel.common.cache import Cache
 from costmodel.common.caveats import Caveat
 from costmodel.estimator import attribution
-from costmodel.estimator.attribution import Charge, bound_of
+from costmodel.estimator.attribution import Charge
 from costmodel.estimator.footprint import Footprint
 from costmodel.estimator.lowering import HOST, Lowered
 from costmodel.estimator.module_paths import modules_of
@@ -134,7 +134,7 @@ class Run:
             charge.time_s,
             charge.start_s,
             charge.end_s,
-            bound_of(task) if task else "none",
+            task.timing.bound if task else "none",
             step.name in self.caveats,
             tuple([operand.shape for operand in step.node.inputs if operand]),
             step.node.output_shapes,
@@ -162,8 +162,8 @@ class Run:
                 repeats,
                 task.start_s,
                 task.end_s,
-                task.wait_s + task.duration_s,
-                bound_of(task),
+                task.duration_s,
+                task.timing.bound,
                 self._names[kernel.device],
                 kernel.inserted,
                 task.timing.compute_s * repeats,

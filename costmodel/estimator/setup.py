@@ -30,7 +30,11 @@ class DeviceSetup:
         self.runtime = runtime_named(settings.runtime or default_runtime(device))
         #: Only a GPU with a host that launches its kernels has such graphs.
         self.cuda_graph = bool(settings.cuda_graph and device.kind == "gpu" and self.runtime.host)
-        self.host = Host() if self.cuda_graph else self.runtime.host
+        self.host = Host(replays=True) if self.cuda_graph else self.runtime.host
+        #: A host issues this device's kernels, and runs ahead of them.
+        self.is_launched = device.kind == "gpu" and self.host is not None
+        if self.host and self.is_launched and settings.host_cpu:
+            self.host = self.host._replace(slowness=settings.host_cpu.slowness)
         choices = (self.runtime.capabilities(device), self._tf32_kinds(), settings.layout)
         #: Equal for the devices that run the same kernels.
         self.key = (self.runtime, costing.key, *choices)
@@ -46,8 +50,11 @@ class DeviceSetup:
     def evidence(self) -> Evidence:
         return self.runtime.evidence.get(self.device.kind, Evidence.NONE)
 
+    def is_read_by_the_host(self, node: Node) -> bool:
+        return self.is_launched and node.qualified_op in _READ_BY_THE_HOST
+
     def missing_kernel(self, node: Node, work: Work) -> Caveat | None:
-        if self.cuda_graph and node.qualified_op in _READ_BY_THE_HOST:
+        if self.cuda_graph and self.is_read_by_the_host(node):
             return cannot_run(
                 f"a CUDA graph cannot capture {node.op}, which the host waits for", "cuda_graph=False"
             )

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from costmodel.estimator.lowering import Cost, Kernel, Lowered
+from costmodel.estimator.lowering import HOST_MEMORY, Cost, Kernel, Lowered
 from costmodel.estimator.setup import DeviceSetup, Timer
 from costmodel.schedule.scheduler import Task
 from costmodel.timing.link import transfer_time
-from costmodel.timing.model import Timing
+from costmodel.timing.model import StagesCopies, Timing
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -18,18 +18,24 @@ class KernelTask(Task):
 
 def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Timer]) -> list[KernelTask]:
     priced = [
-        (cost.lane or setups[cost.device].name, cost.link is not None, _timing(cost, setups, timers))
+        (
+            cost.lane or setups[cost.device].name,
+            cost.link is not None,
+            _timing(cost, setups, timers),
+            "" if cost.host_of is None else setups[cost.host_of].name,
+        )
         for cost in lowered.costs
     ]
     tasks: list[KernelTask] = []
     task_at = tasks.__getitem__
     for kernel in lowered.kernels:
-        lane, is_transfer, timing = priced[kernel.cost]
+        lane, is_transfer, timing, host = priced[kernel.cost]
         repeats = kernel.repeats
         tasks.append(
             KernelTask(
                 kernel.name, lane, timing.time_s * repeats, [*map(task_at, kernel.needs)], kernel.priority,
-                is_transfer, repeats, timing.issue_s * repeats, kernel=kernel, timing=timing,
+                is_transfer, repeats, timing.issue_s * repeats, host, timing.stalls_host,
+                kernel=kernel, timing=timing,
             )
         )  # fmt: skip
     return tasks
@@ -37,11 +43,24 @@ def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Time
 
 def _timing(cost: Cost, setups: Sequence[DeviceSetup], timers: Sequence[Timer]) -> Timing:
     if cost.link:
-        return transfer_time(cost.link, cost.work.bytes)
-    timing = timers[cost.device].time(cost.work)
+        return _copying(cost, transfer_time(cost.link, cost.work.bytes), timers)
+    timer = timers[cost.device]
+    timing = timer.time(cost.work)
     if cost.elided:
         # The host still makes the call.
         return Timing(0.0, 0.0, 0.0, "none", timing.issue_s)
+    if cost.node and setups[cost.device].is_read_by_the_host(cost.node):
+        # Fetching the value and entering the rest of the model is like a call of its own.
+        timing = timing._replace(time_s=timing.time_s + timer.model.run_overhead_s, stalls_host=True)
     if cost.node and (missing := setups[cost.device].missing_kernel(cost.node, cost.work)):
         return timing._replace(caveats=(*timing.caveats, missing))
     return timing
+
+
+def _copying(cost: Cost, on_link: Timing, timers: Sequence[Timer]) -> Timing:
+    """A runtime's caller keeps its arrays in pageable memory, so the host does part of a copy, and waits."""
+    model = None if cost.host_of is None else timers[cost.host_of].model
+    if not isinstance(model, StagesCopies):
+        return on_link
+    staging_s = model.staging_s(cost.work.bytes, to_host=cost.device == HOST_MEMORY)
+    return Timing(on_link.time_s + staging_s, 0.0, on_link.memory_s + staging_s, "transfer", stalls_host=True)

@@ -30,6 +30,8 @@ class CpuFit(BaseModel):
     coverage: NonNegative = 1.0
     #: Factors on a predicted latency that bound the measured one.
     interval: tuple[Positive, Positive] | None = None
+    #: PyTorch's time for an operator on one element, for `host_cpu`. None: it was not installed.
+    dispatch_us: Positive | None = None
     #: Mean relative error on the synthetic kernels, by family.
     residuals: dict[str, NonNegative] = {}
     #: Nanoseconds for one unit of each term. A term that is left out takes its default.

@@ -39,6 +39,8 @@ TERMS: dict[str, Term] = {
     ),
     "conv_issue_us": Term(35.0, "the same for a convolution", prior_spread=0.1),
     "host_slowness": Term(1.0, "factor on the issue times of the machine that was measured", 0.0, 0.3, 0.0),
+    "staging_gb_s": Term(20.0, "rate at which the host copies an input from pageable memory to pinned"),
+    "page_in_gb_s": Term(5.0, "the same for a result, whose pages it touches for the first time"),
     # Memory
     "dram_efficiency": Term(
         0.85, "share of the datasheet bandwidth that streaming reaches", 0.04, 0.05, most=0.95

@@ -10,6 +10,7 @@ import numpy as np
 from costmodel.common.errors import LimitError, OptionError
 from costmodel.common.limits import MAX_SWEEP_POINTS
 from costmodel.estimator.options import check_names
+from costmodel.hardware.spec import Device
 
 #: Options that map names to values, each of which can be swept alone.
 _BY_NAME = ("dims", "shapes", "values")
@@ -86,7 +87,7 @@ def is_many(given: object) -> bool:
     """A list, or anything used as one: a tuple, range, set, array, Series or generator."""
     if isinstance(given, np.ndarray):
         return given.ndim > 0
-    is_one = isinstance(given, str | bytes | Mapping | type)
+    is_one = isinstance(given, str | bytes | Mapping | type | Device)
     return not is_one and isinstance(given, Iterable)
 
 

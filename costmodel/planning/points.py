@@ -225,6 +225,8 @@ def _cell(value: Any) -> Any:
     """Hashable, so that the table can be grouped by it."""
     if value is None or isinstance(value, str | Number):
         return value
+    if isinstance(value, Device):
+        return value.name
     if isinstance(value, np.ndarray):
         return _cell(value.tolist())
     if isinstance(value, list | tuple):

@@ -41,7 +41,7 @@ class Entry:
 
 def predicted_entries(estimate: Estimate) -> list[Entry]:
     """Waiting for the host lies between kernels, as a profiler sees it."""
-    entries = [_entry(row, row.time_s - row.wait_s, row.nodes) for row in estimate.rows("kernels")]
+    entries = [_entry(row, estimate._running_s(row), row.nodes) for row in estimate.rows("kernels")]
     if estimate.runtime != "onnxruntime":
         return entries
     # An If that is decided has no kernel of its own, but the profiler times it round those of its branch.

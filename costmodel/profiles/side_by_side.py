@@ -64,7 +64,7 @@ def side_of(result: Estimate | Profile) -> Side:
     if isinstance(result, Profile):
         kernel_sum_s, source, interval_s, peak_bytes = result.kernel_sum_s, result.source, None, None
     else:
-        kernel_sum_s = sum(kernel.time_s - kernel.wait_s for kernel in result.rows("kernels"))
+        kernel_sum_s = sum(map(result._running_s, result.rows("kernels")))
         source, interval_s, peak_bytes = "estimate", result.interval_s, result.peak_memory_bytes
     return Side(
         result.name,

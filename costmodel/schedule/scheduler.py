@@ -25,6 +25,10 @@ class Task:
     repeats: int = 1
     #: The host's time to issue all its repeats.
     issue_s: float = 0.0
+    #: The lane whose host issues it. "": its own.
+    host: str = ""
+    #: That host waits for it to end, as it does to read a value or to copy pageable memory.
+    stalls_host: bool = False
 
     #: Set before it is pushed: when the last of `needs` ended.
     ready_s: float = 0.0
@@ -70,14 +74,16 @@ def schedule(tasks: Sequence[AnyTask], queue: ReadyQueue, lead_s: Mapping[str, f
         taken = queue.pop()
         if not isinstance(taken, Task) or unmet.pop(taken, 1):
             raise OptionError(f"policy: pop() must return each pushed task once, but returned {taken!r:.80}.")
-        lane, duration_s = taken.lane, taken.duration_s
+        lane, host, duration_s = taken.lane, taken.host or taken.lane, taken.duration_s
         start_s = free_s[lane]
         taken.start_s = start_s = start_s if start_s > taken.ready_s else taken.ready_s
-        taken.issued_s = host_s[lane] = issued_s = host_s[lane] + taken.issue_s
+        taken.issued_s = host_s[host] = issued_s = host_s[host] + taken.issue_s
         if issued_s > start_s and duration_s:
             # Only the last repeat has to wait for all the issuing.
             taken.wait_s = max(issued_s - start_s - duration_s * (1 - 1 / taken.repeats), 0.0)
         taken.end_s = free_s[lane] = end_s = start_s + taken.wait_s + duration_s
+        if taken.stalls_host and end_s > issued_s:
+            host_s[host] = end_s
         order.append(taken)
         for follower in followers.pop(taken, ()):
             if end_s > follower.ready_s:

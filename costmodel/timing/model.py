@@ -1,7 +1,7 @@
 """What every time model is told, and what it answers."""
 
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from costmodel.common.caveats import Caveat
 from costmodel.ir.work import Work
@@ -18,6 +18,10 @@ class Host(NamedTuple):
     prepared: bool = False
     #: Each run first passes the guards of a compiled function.
     guards: bool = False
+    #: It launches all the kernels as one CUDA graph, so it pays for the call alone.
+    replays: bool = False
+    #: Its CPU's times over the reference host's. None: as the card's spec says, or else the reference.
+    slowness: float | None = None
 
 
 class Evidence(IntEnum):
@@ -52,6 +56,8 @@ class Timing(NamedTuple):
     #: Host time to issue it. The host runs ahead on a lane of its own.
     issue_s: float = 0.0
     caveats: tuple[Caveat, ...] = ()
+    #: The host issues nothing more until it has ended.
+    stalls_host: bool = False
 
 
 class TimeModel(Protocol):
@@ -69,3 +75,10 @@ class TimeModel(Protocol):
     def notes(self) -> tuple[str, ...]: ...
 
     def time(self, work: Work) -> Timing: ...
+
+
+@runtime_checkable
+class StagesCopies(Protocol):
+    """A time model whose host has a part in each copy to or from the device."""
+
+    def staging_s(self, size_bytes: int, to_host: bool) -> float: ...

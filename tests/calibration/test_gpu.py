@@ -20,7 +20,8 @@ def timings_of(card, timing="graph", runtime="tensorrt"):
     rows = [row | {"runtime": runtime, "timing": timing} for row in kernel_list(card)[::3]]
     estimator = costmodel.Estimator(card)
     measured = map(as_measured, read_timings([row | {"latency_us": 1} for row in rows]))
-    times_s = [estimator.estimate(each.graph, **each.options).latency_s for each in measured]
+    estimates = [estimator.estimate(each.graph, **each.options) for each in measured]
+    times_s = [each.latency_s - each.host_wait_s * (timing == "graph") for each in estimates]
     return [row | {"latency_us": 1e6 * time_s} for row, time_s in zip(rows, times_s, strict=True)]
 
 

@@ -111,7 +111,7 @@ def test_attention_costs_the_same_however_it_is_spelled(runtime):
     )
     maskings = (lambda net, s, mask: net.op("Add", s, mask), lambda net, s, mask: net.op("Add", mask, s))
     times_s = [
-        running(attention(product, masking), runtime=runtime, dtype="float16").eval("time_s - wait_s").sum()
+        running(attention(product, masking), runtime=runtime, dtype="float16").time_s.sum()
         for product in products
         for masking in maskings
     ]

@@ -14,6 +14,7 @@ import numpy as np
 from costmodel.calibration.budget import Budget, CalibrationWarning
 from costmodel.calibration.cpu.convolution_probes import convolution_probes
 from costmodel.calibration.cpu.datasheet import free_memory_bytes, host_device, usable_processors
+from costmodel.calibration.cpu.dispatcher import dispatch_us
 from costmodel.calibration.cpu.fitting import DISTURBED, Observation, Solution, fit, observations_of
 from costmodel.calibration.cpu.loop_probes import loop_probes
 from costmodel.calibration.cpu.probe import Probe, Sizes
@@ -33,6 +34,8 @@ _UNKNOWN_NOISE = 0.25
 _BEST_EFFICIENCY = 0.9
 #: The shares of the budget by which the probes must be built, and timed. The rest is for fitting.
 _BUILT_BY, _TIMED_BY = 0.4, 0.9
+#: The most of it that importing PyTorch and timing its dispatcher may take.
+_DISPATCHER_SHARE = 0.2
 _MOST_ROUNDS = 40
 #: Building stops when this share of the memory that was free is left.
 _SPARED_MEMORY = 0.4
@@ -51,9 +54,10 @@ def calibrate_cpu(threads: int, name: str, budget: Budget, path: Path | None) ->
     scaling_threads = threads if threads > 1 else min(host.cores or 1, _USUAL_SCALING_THREADS)
     jobs = _jobs(all_probes(blocked=provider_of(host).block > 0), scaling_threads)
     trials = _build(Bench(host), jobs, budget)
+    dispatching_us = dispatch_us(_DISPATCHER_SHARE * budget.total_s)
     _time(trials, budget)
     budget.spent("Fitting")
-    spec = calibrated(host, trials, threads, coverage=len(trials) / len(jobs))
+    spec = calibrated(host, trials, threads, len(trials) / len(jobs), dispatching_us)
     if path:
         spec.save(path)
     assert isinstance(spec.fitted, CpuFit)
@@ -124,7 +128,9 @@ def _time(trials: Sequence[Trial], budget: Budget) -> None:
             trial.take_turn()
 
 
-def calibrated(host: Device, trials: Sequence[Trial], threads: int, coverage: float) -> Device:
+def calibrated(
+    host: Device, trials: Sequence[Trial], threads: int, coverage: float, dispatching_us: float | None = None
+) -> Device:
     """`coverage` is the share of the probes that there was time for."""
     observations = [seen for trial in trials for seen in observations_of(trial)]
     solution = fit(host, observations)
@@ -140,6 +146,7 @@ def calibrated(host: Device, trials: Sequence[Trial], threads: int, coverage: fl
         disturbed_share=round(fmean(rounds), 3),
         coverage=round(coverage, 3),
         interval=_interval(noise, coverage),
+        dispatch_us=dispatching_us,
         residuals=_residuals(observations, solution),
         cost_ns={term: _rounded(cost) for term, cost in sorted(solution.cost_ns.items())},
     )

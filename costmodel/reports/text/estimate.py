@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _TOP_OPERATORS = 6
 _TOP_CAUSES = 8
+_NOTABLE_WAIT = 0.05
 
 
 def summary(estimate: Estimate) -> str:
@@ -61,6 +62,7 @@ def conditions(estimate: Estimate | Side) -> str:
     parts = [
         estimate.runtime,
         _launching(estimate) if isinstance(estimate, Estimate) else None,
+        _host(estimate) if isinstance(estimate, Estimate) else None,
         estimate.dtype,
         _tf32(estimate) if isinstance(estimate, Estimate) else None,
         estimate.weight_dtype and f"{estimate.weight_dtype} weights",
@@ -73,6 +75,15 @@ def conditions(estimate: Estimate | Side) -> str:
 
 def _launching(estimate: Estimate) -> str | None:
     return {True: "CUDA graph", False: "no CUDA graph", None: None}[estimate.cuda_graph]
+
+
+def _host(estimate: Estimate) -> str | None:
+    host = estimate.host_cpu
+    if host is None:
+        return None
+    return (
+        f"launched by {host}" if isinstance(host, str) else f"host {host:.3g} times as slow as the reference"
+    )
 
 
 def _tf32(estimate: Estimate) -> str | None:
@@ -99,6 +110,14 @@ def bounds(estimate: Estimate) -> str:
     total_s = sum(estimate.time_by_bound_s.values())
     shares = [f"{bound} {percent(time_s / total_s)}" for bound, time_s in estimate.time_by_bound_s.items()]
     return ", ".join(shares) or "none: nothing takes time"
+
+
+def host_wait(estimate: Estimate) -> str:
+    """Empty where it is too little to matter."""
+    waiting_s = estimate.host_wait_s or 0.0
+    if estimate.cuda_graph is None or waiting_s <= _NOTABLE_WAIT * estimate.latency_s:
+        return ""
+    return f"the GPU waits {seconds(waiting_s)} for kernels to be launched; no operator's time includes that"
 
 
 def memory_parts(device: MemoryRow) -> str:
@@ -136,6 +155,8 @@ def _answer(estimate: Estimate) -> Iterator[str]:
     doubt = ", with inaccurate nodes" if estimate.inaccurate_nodes else ""
     yield f"  Latency      {_latency(estimate)}{doubt}"
     yield f"  Bottleneck   {bounds(estimate)}"
+    if waiting := host_wait(estimate):
+        yield f"  Host         {waiting}"
     devices = estimate.rows("memory")
     for index, device in enumerate(devices):
         label, name = "" if index else "Peak memory", f"{device.name}: " * (len(devices) > 1)

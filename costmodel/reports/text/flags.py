@@ -14,6 +14,7 @@ ESTIMATE_FLAGS = {
         name: f"--{name.replace('_', '-')}"
         for name in ("batch", "dtype", "weight_dtype", "runtime", "threads", "layout", "cuda_graph")
     },
+    "host_cpu": "--host-cpu",
 }
 
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""

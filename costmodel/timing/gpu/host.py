@@ -19,7 +19,7 @@ HOST_TERMS = (
 def call_terms(host: Host) -> dict[str, float]:
     """How often each term is paid once a run."""
     compiled = {"compiled_call_us": 1.0} if host.guards else {}
-    return {"call_overhead_us": 1.0, **compiled} if host.issue_share else {}
+    return {"call_overhead_us": 1.0, **compiled} if host.issue_share or host.replays else {}
 
 
 def issue_terms(host: Host, work: Work) -> dict[str, float]:

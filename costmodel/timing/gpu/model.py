@@ -82,6 +82,10 @@ class GpuModel:
         bound = bound_of(compute_s, memory_s, latency_s)
         return Timing(time_s, compute_s, memory_s, bound, issue_s, caveats if multiplies else ())
 
+    def staging_s(self, size_bytes: int, to_host: bool) -> float:
+        """The driver copies pageable memory through a pinned buffer. Results land on untouched pages."""
+        return size_bytes * 1e-9 / self._terms["page_in_gb_s" if to_host else "staging_gb_s"]
+
     def _add_card(self, arithmetic: Arithmetic) -> tuple[Card, tuple[Caveat, ...]]:
         card = Card(datasheet_for(self._device, arithmetic), self._terms, float(self._resident_bytes))
         caveat = self._device.peak(arithmetic[0], matrix=True).caveat
@@ -92,4 +96,4 @@ class GpuModel:
         host_us = 0.0
         for name, count in counts.items():
             host_us += self._terms[name] * count
-        return host_us * self._terms["host_slowness"] * MICROSECOND
+        return host_us * (self._host.slowness or self._terms["host_slowness"]) * MICROSECOND
