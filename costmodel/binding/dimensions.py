@@ -14,6 +14,9 @@ from costmodel.ir.step import Value
 from costmodel.ir.stored_tensors import known_tensor, numpy_dtype
 from costmodel.ir.tensor import Array, Shape, Tensor, tensor
 
+#: As the cache of a sliding window grows: "min(past+seq, 4096)".
+_BOUNDED = re.compile(r"min\(([^(),]+), *([0-9]{1,18})\)")
+
 
 @dataclass(frozen=True)
 class Bindings:
@@ -120,6 +123,9 @@ class Dimensions:
             return dimension
         if dimension in self.sizes:
             return self.sizes[dimension]
+        if bounded := _BOUNDED.fullmatch(dimension):
+            size = self.size_of(bounded[1])
+            return None if size is None else min(size, int(bounded[2]))
         # Exporters write "past_length + sequence_length".
         try:
             products = [_terms(summand) for summand in dimension.split("+")]
@@ -150,7 +156,8 @@ class Dimensions:
 
 
 def _terms(expression: str) -> list[str]:
-    return [term.strip() for term in re.split(r"[+*]", expression)]
+    bounded = _BOUNDED.fullmatch(expression)
+    return [term.strip() for term in re.split(r"[+*]", "+".join(bounded.groups()) if bounded else expression)]
 
 
 def batch_axis(shape: Sequence[Dimension]) -> int | None:

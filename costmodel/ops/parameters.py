@@ -118,6 +118,10 @@ _LAYERS = {
     **_slots("MatMulIntegerToFloat", 0, 1, 6),
     **_slots("MatMulNBits", 1, 5),
     **_slots("QMoE", 2, 4, 5, 7, 8, 10),
+    **_slots("ScaledMatMul", 1),
+    **_slots("LatentAttention", 3),
+    **_slots("Experts", 2, 3, 4, 5),
+    **_slots("StateSpace", 2, 3, 6, 7, 8),
 }
 #: For other operators, the operands that can be weights. One that is not listed can take them anywhere.
 _DATA = {

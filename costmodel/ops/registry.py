@@ -8,6 +8,7 @@ from costmodel.ops import (  # noqa: F401
     collectives,
     control,
     convolution,
+    decoder_layers,
     einsum,
     elementwise,
     experts,

@@ -17,8 +17,9 @@ from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.spec import Device
 from costmodel.ir.tensor import BITS
 from costmodel.planning.largest_batch import max_batch
-from costmodel.zoo.decoder_config import ConfigLike, DecoderConfig, read_config
-from costmodel.zoo.language_model import decoder
+from costmodel.zoo.architecture import Attention, Decoder, LatentAttention
+from costmodel.zoo.decoder_config import ConfigLike, read_config
+from costmodel.zoo.language_model import decoder, precision_of
 
 #: Options of `estimate` that the decoder's own arguments stand in for.
 _REPLACED = {"dims": "prompt and generate", "shapes": "prompt and generate", "weight_dtype": "weight_bits"}
@@ -92,8 +93,11 @@ def estimate_llm(
             raise OptionError(f"A language model takes {replacement} in place of {option}.")
     settings, spec, model = read_options(options), catalog.device(device), read_config(config)
     prompt, generate = whole("prompt", prompt, 1), whole("generate", generate, 1)
-    batch, weights = settings.bindings.batch or 1, model.weight_format(weight_bits, block_size)
-    dtype = settings.dtype or _usual_dtype(model, spec, weights.bits)
+    batch, weights = (
+        settings.bindings.batch or 1,
+        precision_of(model, None, None, weight_bits, block_size).format,
+    )
+    dtype = settings.dtype or _usual_dtype(model, spec, weights.bits if weights else 16)
     graph = checked_graph_of(decoder(model, weight_bits=weight_bits, block_size=block_size, dtype=dtype))
 
     options.update({"dtype": None, "batch": None})  # the graph has its dtype, and each step its batch
@@ -108,14 +112,18 @@ def estimate_llm(
 
     prefill, decode = step(prompt, 0), step(1, prompt + (generate - 1) // 2)
     last = step(1, prompt + generate - 1)
-    token_bytes = 2 * model.num_hidden_layers * model.kv_heads * model.head_size * BITS[dtype] // 8
+    token_bytes = (
+        sum(p.cached_elements for p in model.parts() if isinstance(p, Attention | LatentAttention))
+        * BITS[dtype]
+        // 8
+    )
     return LlmEstimate(
-        name=model.model_type,
+        name=model.family,
         device_name=spec.name,
         runtime=decode.runtime,
         dtype=dtype,
-        weight_bits=BITS[dtype] if weights.bits == 16 else weights.bits,
-        block_size=None if weights.bits == 16 else weights.block_size,
+        weight_bits=weights.bits if weights else BITS[dtype],
+        block_size=weights.group if weights else None,
         batch=batch,
         prompt=prompt,
         generate=generate,
@@ -138,7 +146,7 @@ def estimate_llm(
     )
 
 
-def _usual_dtype(model: DecoderConfig, spec: Device, weight_bits: int) -> str:
+def _usual_dtype(model: Decoder, spec: Device, weight_bits: int) -> str:
     """The checkpoint's type if the device has it. CPUs multiply quantised weights with float32."""
     if spec.kind == "cpu" and weight_bits < 16:
         return "float32"
@@ -146,11 +154,11 @@ def _usual_dtype(model: DecoderConfig, spec: Device, weight_bits: int) -> str:
     return next(native, "float16")
 
 
-def _notes(model: DecoderConfig, tokens: int) -> Iterator[str]:
-    if tokens > model.max_position_embeddings:
-        limit = model.max_position_embeddings
+def _notes(model: Decoder, tokens: int) -> Iterator[str]:
+    if tokens > model.max_positions:
+        limit = model.max_positions
         yield f"{tokens:,} tokens is more than the model's max_position_embeddings of {limit:,}."
-    windows = [window for layer in range(model.num_hidden_layers) if (window := model.window(layer))]
+    windows = [part.window for part in model.parts() if isinstance(part, Attention) and part.window]
     if windows and tokens > min(windows):
         yield (
             f"{len(windows)} layers attend to the last {min(windows):,} tokens only. The KV cache is counted "

@@ -1,6 +1,7 @@
 """Weight-free example graphs, so that a first estimate needs no download."""
 
 from costmodel.zoo.bert import bert_base
+from costmodel.zoo.language_model import causal_lm as causal_lm
 from costmodel.zoo.language_model import decoder
 from costmodel.zoo.vision import mobilenet_v2, resnet50
 

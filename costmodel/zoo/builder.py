@@ -33,6 +33,10 @@ class Builder:
         yield
         self._path.pop()
 
+    @property
+    def path(self) -> str:
+        return ".".join(self._path)
+
     def _unique(self, name: str) -> str:
         full = ".".join([*self._path, name])
         self._taken[full] += 1
@@ -58,7 +62,7 @@ class Builder:
         """Add an operator, written `com.microsoft.Gelu` where it has a domain."""
         domain, _, op = op.rpartition(".")
         name = self._unique(op)
-        self.graph.add_node(name, op=op, inputs=list(inputs), attrs=attrs, module=".".join(self._path))
+        self.graph.add_node(name, op=op, inputs=list(inputs), attrs=attrs, module=self.path)
         if domain:
             self.graph.nodes[name]["domain"] = domain
             self.graph.graph["opsets"][domain] = 1
