@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from costmodel.hardware.catalog import device as device
     from costmodel.hardware.catalog import devices as devices
     from costmodel.hardware.cluster import Cluster as Cluster
+    from costmodel.hardware.parallel import Parallel as Parallel
     from costmodel.hardware.spec import Device as Device
     from costmodel.ir.node import Node as Node
     from costmodel.ir.work import OpCost as OpCost
@@ -49,6 +50,7 @@ _HOMES = {
     "LlmEstimate": "planning.generation",
     "Node": "ir.node",
     "OpCost": "ir.work",
+    "Parallel": "hardware.parallel",
     "Profile": "profiles.profile",
     "ReadyQueue": "schedule.scheduler",
     "Task": "schedule.scheduler",

@@ -29,3 +29,5 @@ MAX_TEXT_BYTES = 64 << 20
 MAX_TABLE_BYTES = 2 << 30
 #: An ONNX file, which protobuf cannot make any larger.
 MAX_MODEL_BYTES = 2 << 30
+#: In one cluster.
+MAX_DEVICES = 2**20

@@ -1,12 +1,16 @@
 """Several devices, and the links between them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import combinations
 from math import inf
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple
 
 from costmodel.common.errors import DeviceError, suggest
+from costmodel.common.limits import MAX_DEVICES
 from costmodel.hardware.catalog import DeviceLike, device
 from costmodel.hardware.spec import Device
 
@@ -18,6 +22,9 @@ class _Unstated(float):
 #: One way over PCIe 4.0 x16, and about what starting a copy over it takes.
 DEFAULT_LINK_GB_S = _Unstated(25.0)
 DEFAULT_LINK_LATENCY_S = 1e-5
+#: A node of linked cards has a network card for each, of 400 Gb/s at most; any other node has one of 100.
+_NETWORK_SHARE_OF_HOST_LINK, _FASTEST_NETWORK_CARD_GB_S, _PLAIN_NETWORK_GB_S = 0.8, 50.0, 12.5
+_USUAL_NODE = 8
 
 #: A pair's GB/s; its (GB/s, seconds); or a mapping with `link_gb_s`, `link_latency_s` or both.
 LinkLike = float | tuple[float, float] | Mapping[str, float]
@@ -53,6 +60,16 @@ class Cluster:
         self._common = {"link_gb_s": link_gb_s, "link_latency_s": link_latency_s}
         self._common_link = _checked_link("Cluster", **self._common)
         self._links = {self._pair(pair): self._own_link(pair, link) for pair, link in (links or {}).items()}
+
+    @staticmethod
+    def of(
+        device: DeviceLike, count: int, per_node: int | None = None, network_gb_s: float | None = None
+    ) -> UniformCluster:
+        """`count` of one device, `per_node` (8) in a node, joined inside it by the links of their spec.
+
+        `network_gb_s` is one node's total, in gigabytes a second and one direction.
+        """
+        return UniformCluster(device, count, per_node, network_gb_s)
 
     def link(self, source: str, target: str) -> Link:
         """What carries a tensor from `source` to `target`."""
@@ -114,6 +131,82 @@ class Cluster:
                 raise DeviceError(f"Link {pair}: unknown key {key!r}. {suggest(key, self._common)}")
         usual = self._common | {"link_gb_s": self._usual_link(pair).bytes_per_s / 1e9}
         return _checked_link(f"Link {pair}", **(usual | given))
+
+
+class UniformCluster(Cluster):
+    """Nodes of identical devices. It is a topology: its size costs nothing until `devices` is asked for."""
+
+    def __init__(
+        self, spec: DeviceLike, count: int, per_node: int | None, network_gb_s: float | None
+    ) -> None:
+        self.device, self.count = device(spec), _checked_count("count", count)
+        self.per_node = min(
+            self.count, _USUAL_NODE if per_node is None else _checked_count("per_node", per_node)
+        )
+        if network_gb_s is not None and (
+            isinstance(network_gb_s, bool)
+            or not isinstance(network_gb_s, Real)
+            or not 1e-9 < network_gb_s < 1e30
+        ):
+            raise DeviceError(
+                f"Cluster.of: network_gb_s must be a positive number, not {network_gb_s!r:.60}."
+            )
+        self.network_is_assumed = network_gb_s is None and self.count > self.per_node
+        self.network_gb_s = self._usual_network_gb_s() if network_gb_s is None else float(network_gb_s)
+
+    @cached_property
+    def devices(self) -> dict[str, Device]:  # type: ignore[override]
+        return {f"{self.device.name}:{index}": self.device for index in range(self.count)}
+
+    @property
+    def network_bytes_s(self) -> float:
+        return self.network_gb_s * 1e9
+
+    def ranks_in_a_node(self, ranks: int, stride: int) -> int:
+        """Of a group whose members lie `stride` devices apart."""
+        return min(ranks, max(self.per_node // stride, 1))
+
+    def is_direct(self, ranks: int, stride: int) -> bool:
+        """Whether so many members of one node reach each other without the host's bus."""
+        return bool(self.device.link_gb_s) and ranks * stride <= (self.device.link_devices or inf)
+
+    def link_bytes_s(self, ranks: int, stride: int) -> float:
+        """Each way, from one of so many members of a node to the others."""
+        spec = self.device
+        if not spec.link_gb_s or not self.is_direct(ranks, stride):
+            return (spec.host_link_gb_s or DEFAULT_LINK_GB_S) * 1e9
+        peers = (spec.link_devices or _USUAL_NODE) - 1
+        return spec.link_gb_s * 1e9 * (min(max(ranks - 1, 1) / peers, 1) if spec.link_mesh else 1)
+
+    def link(self, source: str, target: str) -> Link:
+        first, second = (int(name.rpartition(":")[2]) for name in self._pair((source, target)))
+        if first // self.per_node != second // self.per_node:
+            return Link(self.network_bytes_s / self.per_node, DEFAULT_LINK_LATENCY_S)
+        return Link(self.link_bytes_s(2, abs(first - second)), DEFAULT_LINK_LATENCY_S)
+
+    def assumed_pairs(self) -> list[tuple[str, str]]:
+        return []
+
+    def _usual_network_gb_s(self) -> float:
+        if not self.device.link_gb_s or self.device.link_devices == 2:
+            return _PLAIN_NETWORK_GB_S
+        host_gb_s = self.device.host_link_gb_s or DEFAULT_LINK_GB_S
+        return self.per_node * min(round(host_gb_s * _NETWORK_SHARE_OF_HOST_LINK), _FASTEST_NETWORK_CARD_GB_S)
+
+    def __repr__(self) -> str:
+        several = f", per_node={self.per_node}, network_gb_s={self.network_gb_s:g}"
+        return f"Cluster.of({self.device.name!r}, {self.count}{several * (self.count > self.per_node)})"
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.device, self.count, self.per_node, self.network_gb_s, self.network_is_assumed
+
+
+def _checked_count(name: str, count: object) -> int:
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= int(count) <= MAX_DEVICES:
+        raise DeviceError(
+            f"Cluster.of: {name} must be a whole number from 1 to {MAX_DEVICES}, not {count!r:.60}."
+        )
+    return int(count)
 
 
 def _member(name: object, spec: DeviceLike) -> Device:

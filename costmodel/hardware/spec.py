@@ -25,6 +25,7 @@ from costmodel.common.rendering import Displayed
 from costmodel.hardware import peaks
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.gpu_fit import GpuFit
+from costmodel.hardware.link_fit import LinkFit
 from costmodel.hardware.spec_file import describe, read_toml
 
 FORMAT = 1
@@ -96,6 +97,12 @@ class Device(BaseModel, Displayed):
     memory_bandwidth_gb_s: Positive
     #: Each way. None: the device shares the host's memory.
     host_link_gb_s: Positive | None = None
+    #: Each way, over all the links that lead straight to other cards, such as NVLink. None: the host link.
+    link_gb_s: Positive | None = None
+    #: How many cards those links join. None: all of a node.
+    link_devices: Annotated[int, Field(ge=2, le=10**9, strict=True)] | None = None
+    #: They lead to one peer each, and not to a switch, so a smaller group has a smaller share of them.
+    link_mesh: bool | None = None
     power_w: Positive | None = None
     #: A GPU whose error correction shares the memory's bandwidth, as with GDDR and unlike HBM.
     inline_ecc: bool | None = None
@@ -105,6 +112,7 @@ class Device(BaseModel, Displayed):
     notes: str | None = None
     peak_tflops: Mapping[str, Positive]
     sources: tuple[Source, ...] = ()
+    fitted_links: LinkFit | None = None
     fitted: CpuFit | GpuFit | None = None
 
     def __init__(self, /, **fields: Any) -> None:
@@ -203,7 +211,7 @@ class Device(BaseModel, Displayed):
 
     def datasheet(self) -> Device:
         """The same device without its own fitted values."""
-        return self.replace(fitted=None)
+        return self.replace(fitted=None, fitted_links=None)
 
     def to_dict(self) -> dict[str, Any]:
         """The spec as its file holds it."""

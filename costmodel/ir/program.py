@@ -134,7 +134,7 @@ class Program:
         step = Step(
             name, op, attrs, list(inputs), tuple(outputs), like, beside.position,
             beside.repeats, beside.after, beside.device, beside.priority, beside.module, beside.phase,
-            beside.origin, inserted, True,
+            beside.origin, inserted, True, layer=beside.layer,
         )  # fmt: skip
         return self.adopt(step)
 

@@ -113,6 +113,8 @@ class Step:
     caveats: tuple[Caveat, ...] = ()
     #: Its operands' guessed shapes do not fit it, so it is charged its bytes and no runtime is shown it.
     conflicted: bool = False
+    #: The part of the model that it belongs to, where a parallel layout has numbered them.
+    layer: int = 0
     alive: bool = True
     #: The steps that were fused into this one or dropped beside it.
     absorbed: list[Step] | None = field(default=None, repr=False)
@@ -128,7 +130,7 @@ class Step:
         return Step(
             self.name, self.op, self.attrs, self.inputs.copy(), self.outputs, self.last_node, position,
             self.repeats, self.after, self.device, self.priority, self.module, self.phase, origin,
-            self.inserted, self.edited, self.folded, self.caveats, self.conflicted,
+            self.inserted, self.edited, self.folded, self.caveats, self.conflicted, self.layer,
         )  # fmt: skip
 
     @property

@@ -24,6 +24,7 @@ class Kind(StrEnum):
     GATHER = "gather"
     COPY = "copy"
     VIEW = "view"
+    COLLECTIVE = "collective"
     OTHER = "other"
 
 
@@ -99,6 +100,8 @@ class Trait(StrEnum):
     GENERATED = auto()
     #: Runs on the calling thread alone.
     SERIAL = auto()
+    #: An all-reduce in which the ranks read each other's memory, where their links allow it.
+    PEER_MEMORY = auto()
 
 
 class Routine(StrEnum):
@@ -214,6 +217,23 @@ class Attention(NamedTuple):
     causal: bool = False
 
 
+class Exchange(StrEnum):
+    ALL_REDUCE = auto()
+    ALL_GATHER = auto()
+    REDUCE_SCATTER = auto()
+    ALL_TO_ALL = auto()
+
+
+class Collective(NamedTuple):
+    """An exchange between `ranks` devices, each `stride` devices from the next."""
+
+    exchange: Exchange
+    #: Of the larger of one rank's operand and result.
+    bytes: int
+    ranks: int
+    stride: int = 1
+
+
 class Work(NamedTuple):
     """Hashable by value: equal work is timed once."""
 
@@ -246,6 +266,7 @@ class Work(NamedTuple):
     #: None: the usual loop of its kind.
     routine: Routine | None = None
     caveats: tuple[Caveat, ...] = ()
+    collective: Collective | None = None
 
     @property
     def macs(self) -> int:
