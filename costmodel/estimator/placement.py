@@ -1,10 +1,14 @@
 """Giving each step of a program its device in a cluster."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import accumulate
 from math import inf
 from typing import Literal, NamedTuple
 
 from costmodel.common.errors import OptionError, suggest
+from costmodel.estimator.module_paths import modules_of
 from costmodel.estimator.setup import DeviceSetup, Timer, check_size
 from costmodel.estimator.weights import stored_behind
 from costmodel.frontends.checked_graph import CheckedGraph
@@ -16,6 +20,7 @@ from costmodel.timing.link import transfer_time
 
 #: What a caching allocator is taken to hold besides the live activations, before there is a schedule.
 _USUAL_SLACK = 0.2
+_WILDCARDS = re.compile(r"[*?]|\[.+?\]")
 
 
 class Placement(NamedTuple):
@@ -77,7 +82,7 @@ def _by_name(
     placement: Mapping[str, str] | Literal["auto"] | None,
 ) -> tuple[dict[Step, str], dict[Value, str]]:
     given = {} if placement is None or placement == "auto" else placement
-    _check_nodes(checked, program, given)
+    matched = _by_pattern(checked, program, given)
 
     def in_cluster(node: str, device: str | None) -> str | None:
         if device is not None and device not in members:
@@ -94,7 +99,9 @@ def _by_name(
     }
     steps = [step for step in program.steps if not step.folded]
     pinned = {
-        s: device for s in steps if (device := in_cluster(s.name, _given_to(s.name, given) or s.device))
+        s: device
+        for s in steps
+        if (device := in_cluster(s.name, _given_to(s.name, given) or s.device or matched.get(s.name)))
     }
     if len(pinned) == len(steps):
         return pinned, homes
@@ -102,16 +109,33 @@ def _by_name(
         loose = [step.name for step in steps if step not in pinned]
         raise OptionError(
             f"{len(loose)} node(s) have no device in the cluster, the first being {loose[0]!r}. "
-            'Name one in placement=, set the node\'s `device`, or use placement="auto".'
+            'Name one in placement=, where "*" stands for the rest, or use placement="auto".'
         )
     return _automatic(program, steps, pinned, homes, cluster, members, used), homes
 
 
-def _check_nodes(checked: CheckedGraph, program: Program, given: Mapping[str, str]) -> None:
+def _by_pattern(checked: CheckedGraph, program: Program, given: Mapping[str, str]) -> dict[str, str]:
+    """The device of each step that a pattern matches, by its name or by a module that it lies in.
+
+    The pattern that spells out most wins, and of equal ones the last.
+    """
     known = {node.name for nodes in (checked.sources, checked.definitions, program.steps) for node in nodes}
-    for name in given:
-        if name not in known:
-            raise OptionError(f"placement: the graph has no node {name!r}. {suggest(name, sorted(known))}")
+    patterns = [name for name in given if name not in known]
+    if not patterns:
+        return {}
+    # A node that does not run for these outputs is no mistake, here as with an exact name.
+    aliases = {definition.name: [definition.name] for definition in checked.definitions}
+    for name, module in modules_of(program).items():
+        aliases[name] = [name, *filter(None, accumulate(module.split("."), "{}.{}".format))]
+    devices: dict[str, str] = {}
+    for pattern in sorted(patterns, key=lambda pattern: len(_WILDCARDS.sub("", pattern))):
+        matched = [name for name, own in aliases.items() if any(fnmatchcase(one, pattern) for one in own)]
+        if not matched:
+            what = "operator that matches" if _WILDCARDS.search(pattern) else "node"
+            hint = suggest(pattern, sorted(known))
+            raise OptionError(f"placement: the graph has no {what} {pattern!r}. {hint}")
+        devices.update(dict.fromkeys(matched, given[pattern]))
+    return devices
 
 
 def _given_to(name: str, given: Mapping[str, str]) -> str | None:
