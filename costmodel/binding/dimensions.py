@@ -48,15 +48,20 @@ def steered(name: str, base: Tensor, value: Array) -> Tensor:
     return known_tensor(base.dtype, np.resize(typed, base.shape), base.constant)
 
 
+def dimension_names(checked: CheckedGraph) -> set[str]:
+    """All that `dims` can bind."""
+    shapes = [source.shape for source in checked.sources if source.shape]
+    named = {size for shape in shapes for size in shape if isinstance(size, str)}
+    return named | {term for name in named for term in _terms(name) if not term.isdigit()}
+
+
 class Dimensions:
     """The size of every symbolic dimension, from the most explicit argument that gives one."""
 
     def __init__(self, checked: CheckedGraph, bindings: Bindings) -> None:
         self._bindings = bindings
         self._inputs = [source for source in checked.sources if source.op == "Input"]
-        shapes = [source.shape for source in checked.sources if source.shape]
-        named = {size for shape in shapes for size in shape if isinstance(size, str)}
-        known = named | {term for name in named for term in _terms(name) if not term.isdigit()}
+        known = dimension_names(checked)
         for name in bindings.dims:
             if name not in known:
                 hint = suggest(name, sorted(known)) if known else "It has no named dimension; use shapes=."

@@ -46,6 +46,9 @@ def command(
     include_transfers: Annotated[
         bool, typer.Option("--include-transfers", help="Count copying inputs and outputs.")
     ] = False,
+    spec: Annotated[
+        Many, typer.Option(help="A spec key's values: memory_bandwidth_gb_s=10,20 or array=16x16,32x32.")
+    ] = None,
     prices: Annotated[Many, typer.Option("--price", help="A device's cost an hour: l4=0.80.")] = None,
     pareto: Annotated[bool, typer.Option("--pareto", help="Print only the Pareto front.")] = False,
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Processes to estimate in.")] = 1,
@@ -69,6 +72,7 @@ def command(
         "layout": common.items("--layout", layout),
         "dims": _named("--dim", dims, _sizes),
         "shapes": _named("--shape", shapes, _shapes),
+        "spec": _named("--spec", spec, _spec_values),
         "values": common.binding_options(None, None, None, values)["values"],
         "include_transfers": include_transfers,
     }
@@ -116,6 +120,16 @@ def _precisions(flag: str, texts: Many) -> list[str | None]:
 
 def _sizes(text: str) -> list[int]:
     return [common.whole_number("--dim", size) for size in common.items("--dim", [text])]
+
+
+def _spec_values(text: str) -> list[Any]:
+    return [_spec_value(item) for item in common.items("--spec", [text])]
+
+
+def _spec_value(text: str) -> Any:
+    if re.fullmatch(r"\d+x\d+", text, re.IGNORECASE):
+        return common.parse_shape(text)
+    return common.whole_number("--spec", text) if text.isdecimal() else common.name_or_number(text)
 
 
 def _shapes(text: str) -> list[tuple[int, ...]]:

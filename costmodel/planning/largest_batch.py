@@ -76,7 +76,7 @@ def max_batch(
 
     In a graph without a dimension of that name, "batch" is the axis that docs/what-if.md describes.
     """
-    limit_s = _checked_limit(latency_s)
+    limit_s = positive_limit("latency_s", latency_s) or inf
     step = whole("step", step, 1)
     estimator, checked = Estimator(device, **options), checked_graph_of(graph)
     binding = _binding(checked, dim, options)
@@ -104,12 +104,12 @@ def max_batch(
     return LargestBatch(steps * step, dim, broken_limit(steps + 1) or "memory", estimate_at(max(steps, 1)))
 
 
-def _checked_limit(latency_s: object) -> float:
-    if latency_s is None:
-        return inf
-    if isinstance(latency_s, bool) or not isinstance(latency_s, Real) or not float(latency_s) > 0:
-        raise OptionError(f"latency_s must be a positive number of seconds, not {latency_s!r:.60}.")
-    return float(latency_s)
+def positive_limit(name: str, limit: object) -> float | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0:
+        raise OptionError(f"{name} must be a positive number, not {limit!r:.60}.")
+    return float(limit)
 
 
 def _binding(checked: CheckedGraph, dim: str, options: Options) -> Callable[[int], Options]:

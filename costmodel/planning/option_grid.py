@@ -12,12 +12,16 @@ from costmodel.common.limits import MAX_SWEEP_POINTS
 from costmodel.estimator.options import check_names
 from costmodel.hardware.spec import Device
 
+#: Keys of the device's spec, which a sweep takes beside the options of an estimate.
+SPEC = "spec"
 #: Options that map names to values, each of which can be swept alone.
-_BY_NAME = ("dims", "shapes", "values")
+_BY_NAME = ("dims", "shapes", "values", SPEC)
+#: The keys of a spec whose one value is a list.
+_LISTS_IN_A_SPEC = ("array", "operators", "isa")
 
 
 class Setting(NamedTuple):
-    """An option, or one entry of `dims`, `shapes` or `values`."""
+    """An option, or one entry of `dims`, `shapes`, `values` or `spec`."""
 
     option: str
     name: str | None = None
@@ -57,7 +61,7 @@ class Grid:
         ]
 
     def _axes(self, options: Mapping[str, Any], all_swept: bool) -> dict[Setting, Sequence[Any]]:
-        check_names(options)
+        check_names(name for name in options if name != SPEC)
         axes: dict[Setting, Sequence[Any]] = {}
         for setting, given in _entries(options):
             choices = self._choices(setting, given)
@@ -65,7 +69,7 @@ class Grid:
             if choices is not None and setting.option in _BY_NAME and setting.name is None:
                 entries = (entry for choice in choices for entry in _entries({setting.option: choice}))
                 self.swept.update((named, None) for named, _ in entries if named.name is not None)
-            elif choices is not None or all_swept:
+            elif choices is not None or all_swept or (setting.option == SPEC and setting.name):
                 self.swept[setting] = None
         return axes
 
@@ -76,6 +80,8 @@ class Grid:
             return None
         choices = listed(str(setting), given)
         takes_sequence = setting.option == "outputs" or (setting.option == "shapes" and setting.name)
+        if setting.option == SPEC and setting.name:
+            takes_sequence = str(setting.name).rpartition(".")[2].lower() in _LISTS_IN_A_SPEC
         if takes_sequence and not any(is_many(choice) for choice in choices):
             return None if isinstance(given, Sequence | np.ndarray) else [choices]
         if not choices:

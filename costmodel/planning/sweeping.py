@@ -23,8 +23,9 @@ from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.prices import hourly_prices
 from costmodel.hardware.spec import Device
+from costmodel.hardware.spec_keys import changed
 from costmodel.planning.executors import GraphPoints, run_here, run_on
-from costmodel.planning.option_grid import Grid, is_many, listed
+from costmodel.planning.option_grid import SPEC, Grid, is_many, listed
 from costmodel.planning.points import Failure, Outcome, Point, Row, tabulate
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def sweep(
     graphs: GraphLike | Iterable[GraphLike] | Mapping[str, GraphLike],
     devices: DeviceLike | Cluster | Iterable[DeviceLike | Cluster] | Mapping[str, DeviceLike | Cluster],
     *,
+    spec: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     points: Sequence[Mapping[str, Any]] | None = None,
     prices: Mapping[str, float] | None = None,
     executor: Executor | None = None,
@@ -45,15 +47,18 @@ def sweep(
 ) -> pd.DataFrame:
     """A row for each graph, device and combination of settings. docs/what-if.md lists the columns.
 
-    `options` are those of `estimate`, with a list wherever there is a choice. `points` lists option sets
-    that go together. `prices` maps devices to their cost an hour. A point that fails is a row with its
-    `error`, unless the same wrong argument fails them all. After Ctrl-C the table has the finished rows.
+    `options` are those of `estimate`, with a list wherever there is a choice, and `spec` does the same for
+    keys of the devices' specs. `points` lists option sets that go together. `prices` maps devices to their
+    cost an hour. A point that fails is a row with its `error`, unless the same wrong argument fails them
+    all. After Ctrl-C the table has the finished rows.
     """
     specs = _opened("devices", devices, _device)
     checked_graphs = _opened("graphs", graphs, checked_graph_of)
-    usable = {label: spec for label, spec in specs.items() if not isinstance(spec, Failure)}
+    usable = {label: found for label, found in specs.items() if not isinstance(found, Failure)}
     hourly = None if prices is None or not usable else hourly_prices(prices, usable)
-    grid = Grid(options, points, _scalars(checked_graphs.values()))
+    grid = Grid(
+        options if spec is None else {SPEC: spec, **options}, points, _scalars(checked_graphs.values())
+    )
     option_sets = grid.option_sets(repeats=len(checked_graphs) * len(specs))
 
     cases: list[tuple[str, str, dict[str, Any]]] = list(product(checked_graphs, specs, option_sets))
@@ -121,9 +126,13 @@ def _points_by_graph(
     """The rows that have failed already, and the points left to run."""
     failed: dict[int, Outcome] = {}
     work: list[GraphPoints] = []
+    cases = [
+        (choice, device, *_with_spec(spec, options))
+        for (choice, options), (device, spec) in product(enumerate(option_sets), enumerate(specs))
+    ]
     for graph, checked in enumerate(checked_graphs):
         points = []
-        for (choice, options), (device, spec) in product(enumerate(option_sets), enumerate(specs)):
+        for choice, device, spec, options in cases:
             row = (graph * len(specs) + device) * len(option_sets) + choice
             if isinstance(checked, Failure):
                 failed[row] = checked
@@ -134,6 +143,21 @@ def _points_by_graph(
         if isinstance(checked, CheckedGraph):
             work.append((checked, points))
     return failed, work
+
+
+def _with_spec(
+    hardware: Device | Cluster | Failure, options: Mapping[str, Any]
+) -> tuple[Device | Cluster | Failure, Mapping[str, Any]]:
+    """The device with a point's own spec keys, and the options that are left for the estimate."""
+    if SPEC not in options or isinstance(hardware, Failure):
+        return hardware, options
+    values, others = options[SPEC] or {}, {name: given for name, given in options.items() if name != SPEC}
+    try:
+        if not isinstance(values, Mapping):
+            raise OptionError(f"spec maps keys to values, as in {{'arrays': [1, 2]}}, not {values!r:.60}.")
+        return changed(hardware, values), others
+    except CostModelError as error:
+        return Failure.of(error), others
 
 
 def _run(

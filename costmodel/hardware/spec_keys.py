@@ -1,0 +1,72 @@
+"""Reading and changing one key of a spec by its name, in a device or in a cluster's member."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, NamedTuple, TypeVar
+
+from costmodel.common.errors import DeviceError, suggest
+from costmodel.hardware import peaks
+from costmodel.hardware.cluster import Cluster
+from costmodel.hardware.spec import Device
+
+Hardware = TypeVar("Hardware", bound=Device | Cluster)
+
+_PEAKS = "peak_tflops"
+_DESCRIPTIONS = ("format", "name", "title", "aliases", "notes", "sources", "fitted", _PEAKS)
+
+
+class SpecKey(NamedTuple):
+    #: A cluster's device. None on a single device.
+    member: str | None
+    field: str
+    #: Which of the peaks.
+    dtype: str | None = None
+
+    def device_in(self, hardware: Device | Cluster) -> Device:
+        return hardware.devices[self.member or ""] if isinstance(hardware, Cluster) else hardware
+
+    def read(self, hardware: Device | Cluster) -> Any:
+        device = self.device_in(hardware)
+        return device.peak_tflops.get(self.dtype) if self.dtype else getattr(device, self.field)
+
+
+def spec_key(hardware: Device | Cluster, text: object) -> SpecKey:
+    """From `on_chip_mib` or `peak_tflops.int8`. In a cluster, `npu.on_chip_mib` names a member's."""
+    name, member = str(text).strip(), None
+    if isinstance(hardware, Cluster):
+        member = max((m for m in hardware.devices if name.startswith(f"{m}.")), key=len, default=None)
+        name, member = (name[len(member) + 1 :], member) if member else (name, _sole_member(hardware, name))
+    field, dot, dtype = name.lower().partition(".")
+    if field == _PEAKS and dtype in peaks.PEAK_NAMES:
+        return SpecKey(member, field, dtype)
+    fields = [field for field in Device.model_fields if field not in _DESCRIPTIONS]
+    if dot or field not in fields:
+        known = [*fields, *(f"{_PEAKS}.{dtype}" for dtype in peaks.PEAK_NAMES)]
+        raise DeviceError(f"A spec has no key {name!r} to vary. {suggest(name, known)}")
+    return SpecKey(member, field)
+
+
+def _sole_member(cluster: Cluster, name: str) -> str:
+    members = [member for member, device in cluster.devices.items() if device.kind == "accelerator"]
+    if len(members := members or list(cluster.devices)) > 1:
+        raise DeviceError(f"Say which of the cluster's devices is meant, as in '{members[0]}.{name}'.")
+    return members[0]
+
+
+def changed(hardware: Hardware, values: Mapping[str, Any]) -> Hardware:
+    """A copy with these keys set. Peaks are set last, so that those given are not scaled with the arrays."""
+    by_member: dict[str | None, dict[SpecKey, Any]] = {}
+    for text, value in values.items():
+        key = spec_key(hardware, text)
+        by_member.setdefault(key.member, {})[key] = value
+    result: Any = copy(hardware)
+    for member, own in by_member.items():
+        device = next(iter(own)).device_in(hardware)
+        device = device.replace(**{key.field: value for key, value in own.items() if not key.dtype})
+        rates = {key.dtype: value for key, value in own.items() if key.dtype}
+        device = device.replace(peak_tflops={**device.peak_tflops, **rates}) if rates else device
+        if member is None:
+            result = device
+        else:
+            result.devices = {**result.devices, member: device}
+    return result  # type: ignore[no-any-return]
