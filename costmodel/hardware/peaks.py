@@ -24,6 +24,14 @@ PEAK_NAMES = (
     "float4",
     "int4",
 )
+SPELLINGS = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8",
+    "fp4": "float4",
+}
 
 _PRICED_AS = {"int2": "int4", "float6": "float8", "complex128": "float64"}
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -32,14 +34,7 @@ FORMAT = 1
 #: About what the catalog's NVIDIA cards offer. Inline error correction keeps a sixteenth.
 _USUALLY_USABLE, _USABLE_WITH_INLINE_ECC = 0.99, 0.92
 
-_PEAK_SPELLINGS = {
-    "fp64": "float64",
-    "fp32": "float32",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-    "fp8": "float8",
-    "fp4": "float4",
-}
+_ACCELERATOR_KEYS = ("array", "arrays", "dataflow", "vector_tflops", "on_chip_mib", "launch_us", "operators")
 _FITS: dict[str, type[CpuFit | GpuFit]] = {"cpu": CpuFit, "gpu": GpuFit}
 
 
@@ -54,9 +49,20 @@ def _positive(value: Any) -> float:
     return float(value)
 
 
+def _hyphenated(value: Any) -> Any:
+    return re.sub("[_ ]", "-", _folded(value)) if isinstance(value, str) else value
+
+
+def _rows_and_columns(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError(f"expected rows and columns, such as [32, 64], not {value!r:.60}.")
+    return value
+
+
 Positive = Annotated[float, BeforeValidator(_positive)]
 Count = Annotated[int, Field(gt=0, le=10**9, strict=True)]
 Word = Annotated[str, BeforeValidator(_folded)]
+Dataflow = Annotated[Literal["weight-stationary", "output-stationary"], BeforeValidator(_hyphenated)]
 
 
 class Source(BaseModel):
@@ -108,6 +114,17 @@ class Device(BaseModel, Displayed):
     inline_ecc: bool | None = None
     #: A GPU that runs above `clock_mhz` while its power allows, as GeForce cards do.
     boosts_past_clock: bool | None = None
+    #: The rows and columns of an accelerator's multiply-add array, and how many it has. None: one.
+    array: Annotated[tuple[Count, Count], BeforeValidator(_rows_and_columns)] | None = None
+    arrays: Count | None = None
+    #: None: weight-stationary.
+    dataflow: Dataflow | None = None
+    #: An accelerator's rate for all that is no product. None: the peak of the type.
+    vector_tflops: Positive | None = None
+    on_chip_mib: Positive | None = None
+    launch_us: Annotated[float, Field(ge=0, le=1e30, strict=True)] | None = None
+    #: None: all.
+    operators: tuple[Annotated[str, AfterValidator(str.strip)], ...] | None = None
     overlap: Annotated[float, Field(ge=0, le=1, strict=True)] = 1.0
     notes: str | None = None
     peak_tflops: Mapping[str, Positive]
@@ -143,7 +160,7 @@ class Device(BaseModel, Displayed):
     def _check_peaks(cls, rates: Mapping[str, float]) -> Mapping[str, float]:
         named: dict[str, float] = {}
         for key, rate in rates.items():
-            name = _PEAK_SPELLINGS.get(_folded(key), _folded(key))
+            name = peaks.SPELLINGS.get(_folded(key), _folded(key))
             if name not in peaks.PEAK_NAMES:
                 raise ValueError(f"unknown dtype {key!r}. {suggest(key, peaks.PEAK_NAMES)}")
             if named.setdefault(name, rate) != rate:
@@ -170,8 +187,28 @@ class Device(BaseModel, Displayed):
             raise ValueError("A card with a compute capability needs float32 in [peak_tflops]; add it.")
         return self
 
+    @model_validator(mode="after")
+    def _check_accelerator(self) -> Self:
+        for key in _ACCELERATOR_KEYS if self.kind != "accelerator" else ():
+            if getattr(self, key) is not None:
+                raise ValueError(
+                    f'Only kind = "accelerator" has {key!r}; remove the key, or change the kind.'
+                )
+        if self.operators == ():
+            raise ValueError("'operators' is empty, so nothing could run. Leave it out to allow them all.")
+        return self
+
     def __hash__(self) -> int:
-        return hash((self.name, self.memory_bandwidth_gb_s, frozenset(self.peak_tflops.items())))
+        swept = (self.memory_bandwidth_gb_s, self.on_chip_mib, self.launch_us, self.array)
+        return hash((self.name, *swept, frozenset(self.peak_tflops.items())))
+
+    @property
+    def array_tflops(self) -> float | None:
+        """What the arrays reach with a multiply-add a cell and cycle. None without an array or a clock."""
+        return self._array_rate() * 2e-6 if self.array and self.clock_mhz else None
+
+    def _array_rate(self, clocked: bool = True) -> float:
+        return prod(self.array or ()) * (self.arrays or 1) * (self.clock_mhz or 1 if clocked else 1)
 
     @property
     def memory_bytes(self) -> int | None:
@@ -206,8 +243,13 @@ class Device(BaseModel, Displayed):
         return peaks.peak(self, dtype, matrix)
 
     def replace(self, **changes: Any) -> Device:
-        """A validated copy with some fields changed."""
-        return Device(**{**dict(self), **changes})
+        """A validated copy with some fields changed. Peaks that are not given follow the arrays."""
+        other = Device(**{**dict(self), **changes})
+        if not (self.array and other.array) or "peak_tflops" in changes:
+            return other
+        clocked = bool(self.clock_mhz and other.clock_mhz)
+        scale = other._array_rate(clocked) / self._array_rate(clocked)
+        return other.replace(peak_tflops={dtype: rate * scale for dtype, rate in self.peak_tflops.items()})
 
     def datasheet(self) -> Device:
         """The same device without its own fitted values."""

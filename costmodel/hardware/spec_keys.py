@@ -1,4 +1,4 @@
-"""Reading and changing one key of a spec by its name, in a device or in a cluster's member."""
+"""Changing a key of a spec by its name, in a device or in a cluster's member."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -6,38 +6,36 @@ from typing import Any, NamedTuple, TypeVar
 
 from costmodel.common.errors import DeviceError, suggest
 from costmodel.hardware import peaks
-from costmodel.hardware.cluster import Cluster
+from costmodel.hardware.cluster import Cluster, UniformCluster
 from costmodel.hardware.spec import Device
 
 Hardware = TypeVar("Hardware", bound=Device | Cluster)
 
 _PEAKS = "peak_tflops"
-_DESCRIPTIONS = ("format", "name", "title", "aliases", "notes", "sources", "fitted", _PEAKS)
+_DESCRIPTIONS = ("format", "name", "title", "aliases", "notes", "sources", "fitted", "fitted_links", _PEAKS)
 
 
 class SpecKey(NamedTuple):
-    #: A cluster's device. None on a single device.
+    #: A cluster's device. None on a single device, and on several of one kind.
     member: str | None
     field: str
     #: Which of the peaks.
     dtype: str | None = None
 
     def device_in(self, hardware: Device | Cluster) -> Device:
+        if isinstance(hardware, UniformCluster):
+            return hardware.device
         return hardware.devices[self.member or ""] if isinstance(hardware, Cluster) else hardware
-
-    def read(self, hardware: Device | Cluster) -> Any:
-        device = self.device_in(hardware)
-        return device.peak_tflops.get(self.dtype) if self.dtype else getattr(device, self.field)
 
 
 def spec_key(hardware: Device | Cluster, text: object) -> SpecKey:
     """From `on_chip_mib` or `peak_tflops.int8`. In a cluster, `npu.on_chip_mib` names a member's."""
     name, member = str(text).strip(), None
-    if isinstance(hardware, Cluster):
+    if isinstance(hardware, Cluster) and not isinstance(hardware, UniformCluster):
         member = max((m for m in hardware.devices if name.startswith(f"{m}.")), key=len, default=None)
         name, member = (name[len(member) + 1 :], member) if member else (name, _sole_member(hardware, name))
     field, dot, dtype = name.lower().partition(".")
-    if field == _PEAKS and dtype in peaks.PEAK_NAMES:
+    if field == _PEAKS and (dtype := peaks.SPELLINGS.get(dtype, dtype)) in peaks.PEAK_NAMES:
         return SpecKey(member, field, dtype)
     fields = [field for field in Device.model_fields if field not in _DESCRIPTIONS]
     if dot or field not in fields:
@@ -65,7 +63,10 @@ def changed(hardware: Hardware, values: Mapping[str, Any]) -> Hardware:
         device = device.replace(**{key.field: value for key, value in own.items() if not key.dtype})
         rates = {key.dtype: value for key, value in own.items() if key.dtype}
         device = device.replace(peak_tflops={**device.peak_tflops, **rates}) if rates else device
-        if member is None:
+        if isinstance(hardware, UniformCluster):
+            network_gb_s = None if hardware.network_is_assumed else hardware.network_gb_s
+            result = Cluster.of(device, hardware.count, hardware.per_node, network_gb_s)
+        elif member is None:
             result = device
         else:
             result.devices = {**result.devices, member: device}

@@ -1,21 +1,25 @@
 """A TensorRT engine: folded weights, fused epilogues, and launches that were worked out ahead."""
 
-from collections import Counter
-
 from costmodel.common.caveats import Caveat
 from costmodel.hardware.spec import Device
 from costmodel.ir.node import MICROSOFT, Node, op_names
 from costmodel.ir.patterns import Match
 from costmodel.ir.program import Program, rewrite
-from costmodel.ir.step import PINNED, Step, Value, made_constant
+from costmodel.ir.step import PINNED, Step, Value
 from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.passes.composites import DEQUANTIZE, QUANTIZE, integers_behind
 from costmodel.passes.folding import fold_and_quantise_weights
 from costmodel.passes.spellings import einsum_as_matmul
+from costmodel.runtimes.built_ahead import (
+    concatenate_in_place,
+    joins_epilogue,
+    read_stored_weights,
+    store_viewed_outputs,
+)
 from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import VIEW, Style
-from costmodel.runtimes.gpu.fusion import Group, can_generate, fuse_kernels, joins_generated, work_of
+from costmodel.runtimes.gpu.fusion import fuse_kernels, work_of
 from costmodel.runtimes.gpu.layout import lay_out
 from costmodel.runtimes.runtime import (
     EVERY_KIND,
@@ -56,11 +60,11 @@ def _lower(program: Program, target: Builder) -> None:
     lay_out(program, target, _style(program, target))
     _fold_conversion(program)
     _add_quantised_residuals(program)
-    _concatenate_in_place(program)
+    concatenate_in_place(program)
     _vectorise_pools(program)
-    _store_viewed_outputs(program, target)
+    store_viewed_outputs(program, target)
     # Norms and softmaxes stay library kernels when they take in a residual sum or quantise their result.
-    fuse_kernels(program, target, _joins_epilogue, library_kinds=(Kind.NORM, Kind.SOFTMAX))
+    fuse_kernels(program, target, joins_epilogue, library_kinds=(Kind.NORM, Kind.SOFTMAX))
 
 
 def _is_unsupported(op: str) -> bool:
@@ -77,12 +81,9 @@ def _pin_unsupported(program: Program) -> None:
 @rewrite("Conv", "ConvTranspose", "MatMul", "Gemm")
 def _read_integers(program: Program, product: Step) -> None:
     """A product with quantised weights reads them as they are stored, and its activations too if they are."""
-    weights = product.input(1)
-    integers = integers_behind(program, weights) if weights.tensor.constant else None
-    if integers is None or BITS[integers.tensor.dtype] >= BITS[weights.tensor.dtype]:
-        return
-    program.set_input(product, 1, made_constant(integers.name, integers.tensor.dtype, weights.tensor.shape))
-    if dequantize := program.producer(product.input(0), DEQUANTIZE):
+    if read_stored_weights(program, product) and (
+        dequantize := program.producer(product.input(0), DEQUANTIZE)
+    ):
         program.set_input(product, 0, dequantize.input(0))
         program.release(dequantize, product)
 
@@ -135,40 +136,10 @@ def _add_quantised_residuals(program: Program) -> None:
                 program.set_input(step, slot, quantised[value])
 
 
-def _concatenate_in_place(program: Program) -> None:
-    """Kernels write straight into the one concatenation that their result is part of."""
-    joins = list(program.steps_of("Concat"))
-    parts = Counter(value for step in joins for value in step.inputs)
-    for step in joins:
-        writers = [program.producer(value) for value in step.inputs if parts[value] == 1]
-        if len(writers) == len(step.inputs) and all(writer and not writer.elided for writer in writers):
-            step.work = Work(Kind.OTHER, work_of(step).dtype, (0,) * len(step.inputs), (0,))
-
-
 def _vectorise_pools(program: Program) -> None:
     for step in program.steps:
         if (work := work_of(step)).kind is Kind.POOL and Trait.CHANNELS_LAST in work.traits:
             step.work = work.with_traits(Trait.VECTORISED)
-
-
-def _store_viewed_outputs(program: Program, target: Builder) -> None:
-    """An engine's outputs are dense buffers of their own, so one that is transposed or cut is copied."""
-    for step in program.steps:
-        if step.elided and not program.kept.isdisjoint(step.outputs):
-            step.work = target.work(step.node)
-            step.elided = step.work.kind is Kind.VIEW
-
-
-def _joins_epilogue(group: Group, step: Step) -> bool:
-    """A product's epilogue takes pointwise operators on its result: BatchNorm, residuals, activations."""
-    if work_of(group.main).kind not in _PRODUCTS:
-        return joins_generated(group, step)
-    work = work_of(step)
-    return (
-        work.kind is Kind.ELEMENTWISE
-        and work.elements == group.main.output.tensor.size
-        and can_generate(step)
-    )
 
 
 def _missing_kernel(node: Node, work: Work, device: Device) -> Caveat | None:

@@ -17,4 +17,8 @@ def time_model(device: Device, conditions: Conditions, op_estimator: OpEstimator
         from costmodel.timing.gpu.model import GpuModel
 
         return GpuModel(device, conditions)
+    if conditions.host and device.kind == "accelerator":
+        from costmodel.timing.accelerator import AcceleratorModel
+
+        return AcceleratorModel(device)
     return Roofline(device, conditions)

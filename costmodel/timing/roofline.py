@@ -11,6 +11,8 @@ from costmodel.timing.model import Conditions, Evidence, Timing
 
 #: From one kernel's cost to its (compute, memory) seconds.
 OpEstimator = Callable[[OpCost, Device], tuple[float, float]]
+#: It is no lower bound on the model, as a runtime that fuses more has less to move.
+AT_PEAKS = "Each kernel is timed on a roofline at datasheet peaks, which real kernels do not reach."
 
 
 def bound_of(compute_s: float, memory_s: float, launch_s: float) -> str:
@@ -28,7 +30,7 @@ def _combined(compute_s: float, memory_s: float, overlap: float, caveat: Caveat 
 
 class Roofline:
     run_overhead_s = 0.0
-    notes = ("This is a roofline at datasheet peaks: a lower bound, which real kernels do not reach.",)
+    notes = (AT_PEAKS,)
 
     def __init__(self, device: Device, conditions: Conditions) -> None:
         self._device = device
