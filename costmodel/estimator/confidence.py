@@ -46,7 +46,7 @@ def _is_validated(run: Run) -> bool:
 
 def _is_unlike_any_measured(task: KernelTask, setup: DeviceSetup) -> bool:
     work = task.kernel.work
-    if task.is_transfer or Trait.OPAQUE in work.traits:
+    if task.is_transfer or work.collective or Trait.OPAQUE in work.traits:
         return True
     return (
         setup.device.kind == "gpu"
@@ -76,6 +76,8 @@ def notes(run: Run) -> Iterator[str]:
                 f"The launch time of {host.name} is taken from its clock, as {host.slowness:.2g} times the "
                 "reference host's. 'costmodel calibrate' on that CPU measures it, if PyTorch is installed."
             )
+    if layout := run.setups[0].layout:
+        yield from layout.notes(run.setups[0].settings.bindings)
     used = {task.lane for task in run.order if task.is_transfer} if run.cluster else set()
     for first, second in run.cluster.assumed_pairs() if run.cluster and used else ():
         if {f"{first}->{second}", f"{second}->{first}"} & used:

@@ -6,11 +6,13 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from typing import Unpack
 
 from costmodel.binding.conflicts import bound_program
 from costmodel.common.cache import Cache
 from costmodel.common.errors import InaccurateError
+from costmodel.estimator.distributed.layout import Layout, layout_of
 from costmodel.estimator.lowering import Lowered, lower
 from costmodel.estimator.options import Options, Settings, read_options
 from costmodel.estimator.placement import device_choices, place
@@ -43,12 +45,7 @@ class Estimator:
     """A device and options, set up once. It keeps a bounded cache between graphs. Threads may share it."""
 
     def __init__(self, device: DeviceLike | Cluster, **options: Unpack[Options]) -> None:
-        if isinstance(device, Cluster):
-            self._cluster: Cluster | None = device
-            self._devices = device.devices
-        else:
-            only = catalog.device(device)
-            self._cluster, self._devices = None, {only.name: only}
+        self._target = device if isinstance(device, Cluster) else catalog.device(device)
         self._options, self._own_settings = options, read_options(options)
         self._cache = Cache()
 
@@ -62,35 +59,64 @@ class Estimator:
         """An option given here replaces the Estimator's own, for this call."""
         settings = self._settings(options)
         costing = Costing(settings.rules, self._cache)
-        setups = [DeviceSetup(*named, settings, costing, self._cache) for named in self._devices.items()]
+        layout = layout_of(self._target, settings.parallel, settings.placement is not None)
         with _collector_paused():
             checked = self._read(graph)
-            bound = self._bind(checked, settings, costing)
-            choices = device_choices(checked, setups, settings.placement)
-            runs = [self._run(checked, bound, setups, used) for used in choices]
-            result = _result(runs[0] if len(runs) == 1 else min(runs, key=_merit), settings)
+            if layout:
+                run = self._run_in_parallel(checked, settings, costing, layout)
+            else:
+                run = self._run_as_placed(checked, settings, costing)
+            result = _result(run, settings)
         if settings.strict and result.inaccurate_nodes:
             name, reasons = next(iter(result.inaccurate_nodes.items()))
             count = len(result.inaccurate_nodes)
             raise InaccurateError(f"strict: {count} node(s) are inaccurate, first {name!r}: {reasons[0]}")
         return result
 
+    def _run_as_placed(self, checked: CheckedGraph, settings: Settings, costing: Costing) -> Run:
+        target = self._target
+        cluster, devices = (
+            (target, target.devices) if isinstance(target, Cluster) else (None, {target.name: target})
+        )
+        setups = [DeviceSetup(*named, settings, costing, self._cache) for named in devices.items()]
+        bound = self._bind(checked, settings, costing)
+        choices = device_choices(checked, setups, settings.placement)
+        runs = [self._run(checked, bound, cluster, setups, used) for used in choices]
+        return runs[0] if len(runs) == 1 else min(runs, key=_merit)
+
+    def _run_in_parallel(
+        self, checked: CheckedGraph, settings: Settings, costing: Costing, layout: Layout
+    ) -> Run:
+        """One rank of one replica, with a lane for each stage."""
+        from costmodel.passes.sharding.rank import rank_program
+
+        device, names = layout.cluster.device, layout.stage_names
+        setups = [DeviceSetup(name, device, settings, costing, self._cache, layout) for name in names]
+        whole = self._bind(
+            checked, replace(settings, bindings=layout.of_a_replica(settings.bindings)), costing
+        )
+        own = self._cache.stage(
+            ("shard", whole, layout.parallel),
+            lambda: rank_program(whole, layout.parallel, names),
+            lambda program: len(program.steps),
+        )
+        return replace(self._run(checked, own, layout.stages(), setups, setups), stored=whole)
+
     def _run(
         self,
         checked: CheckedGraph,
         bound: Program,
+        cluster: Cluster | None,
         setups: Sequence[DeviceSetup],
         used: Sequence[DeviceSetup],
     ) -> Run:
         program = self._transform(bound, used)
-        lowered = self._lower(checked, program, setups, used)
+        lowered = self._lower(checked, program, cluster, setups, used)
         timers = list(map(Timer, setups, lowered.weight_bytes))
         tasks = timed(lowered, setups, timers)
         lead_s = {setup.name: timer.model.run_overhead_s for setup, timer in zip(setups, timers, strict=True)}
         order = schedule(tasks, setups[0].settings.new_queue(), lead_s)
-        return Run(
-            bound, lowered, setups, [timer.model for timer in timers], order, self._cluster, self._cache
-        )
+        return Run(bound, lowered, setups, [timer.model for timer in timers], order, cluster, self._cache)
 
     def program(self, graph: GraphLike | CheckedGraph, **options: Unpack[Options]) -> Program:
         """The graph as stored, with its shapes bound and its weights folded. For this package's own use."""
@@ -152,15 +178,16 @@ class Estimator:
         self,
         checked: CheckedGraph,
         program: Program,
+        cluster: Cluster | None,
         setups: Sequence[DeviceSetup],
         used: Sequence[DeviceSetup],
     ) -> Lowered:
         settings = setups[0].settings
         copied = enumerate(setups if settings.include_transfers else ())
         host_links = {index: link for index, setup in copied if (link := host_link(setup.device))}
-        placement = place(checked, program, self._cluster, setups, used)
-        if self._cluster or host_links:
-            return lower(program, setups, placement, self._cluster, host_links)
+        placement = place(checked, program, cluster, setups, used)
+        if cluster or host_links:
+            return lower(program, setups, placement, cluster, host_links)
         return self._cache.stage(
             ("lower", program, setups[0].key),
             lambda: lower(program, setups, placement, None, {}),
@@ -175,12 +202,12 @@ def _merit(run: Run) -> tuple[bool, float]:
 
 
 def _result(run: Run, settings: Settings) -> Estimate:
-    setups = run.setups
+    setups, layout = run.setups, run.setups[0].layout
     launched = [setup.cuda_graph for setup in setups if setup.is_launched]
     host = settings.host_cpu if launched else None
     return Estimate(
         name=run.program.name,
-        device_name=" + ".join(setup.device.name for setup in setups),
+        device_name=layout.title if layout else " + ".join(setup.device.name for setup in setups),
         latency_s=run.latency_s,
         runtime=" + ".join(dict.fromkeys(setup.runtime.name for setup in setups)),
         dtype=settings.dtype,
@@ -190,6 +217,7 @@ def _result(run: Run, settings: Settings) -> Estimate:
         dims=dict(run.program.dims),
         cuda_graph=any(launched) if launched else None,
         host_cpu=(host.name or host.slowness) if host else None,
+        parallel=layout.parallel if layout else None,
         _scheduled=run,
     )
 

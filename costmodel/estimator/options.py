@@ -12,6 +12,7 @@ from costmodel.common.errors import OptionError, UnknownOptionError, check_choic
 from costmodel.common.limits import MAX_DIMENSION, MAX_RANK
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.host_cpu import HostCpu, read_host_cpu
+from costmodel.hardware.parallel import Parallel
 from costmodel.ir.tensor import Array, Shape
 from costmodel.ir.work import UserRule
 from costmodel.passes.precision import DTYPES, WEIGHT_DTYPES
@@ -42,6 +43,7 @@ class Options(TypedDict, total=False):
     host_cpu: DeviceLike | float | None
     policy: str | Callable[[], ReadyQueue] | None
     placement: Mapping[Any, str] | Literal["auto"] | None
+    parallel: Parallel | None
     rules: Mapping[str, UserRule] | None
     op_estimator: OpEstimator | None
     strict: bool
@@ -62,6 +64,7 @@ class Settings:
     host_cpu: HostCpu | None
     new_queue: Callable[[], ReadyQueue]
     placement: Mapping[str, str] | Literal["auto"] | None
+    parallel: Parallel | None
     rules: Mapping[str, UserRule]
     op_estimator: OpEstimator | None
     strict: bool
@@ -89,6 +92,7 @@ def read_options(options: Mapping[str, Any]) -> Settings:
         host_cpu=read_host_cpu(given("host_cpu")),
         new_queue=_policy(given("policy")),
         placement=_placement(given("placement")),
+        parallel=_parallel(given("parallel")),
         rules=_mapping("rules", given("rules"), _function),
         op_estimator=None if op_estimator is None else _function("op_estimator", op_estimator),
         strict=bool(_switch("strict", given("strict"))),
@@ -121,6 +125,12 @@ def _switch(option: str, value: object) -> bool | None:
     if not isinstance(value, Integral | np.bool_ | None):
         raise OptionError(f"{option} must be True or False, not {value!r:.60}.")
     return None if value is None else bool(value)
+
+
+def _parallel(given: object) -> Parallel | None:
+    if not isinstance(given, Parallel | None):
+        raise OptionError(f"parallel must be a Parallel, such as Parallel(tp=2), not {given!r:.60}.")
+    return given
 
 
 def _dtype_text(dtype: object) -> str | None:

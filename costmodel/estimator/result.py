@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from costmodel.common.rendering import Reported, render
 from costmodel.estimator import confidence, result_rows
 from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.estimator.run import Run
+from costmodel.hardware.parallel import Parallel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +47,9 @@ _FIGURES = (
     *("critical_path_s", "edges", "reserved_memory_bytes", "tf32", "host_wait_s"),
 )
 #: What a report may lack, as the first ones did.
-_OPTIONAL = dict.fromkeys(("cuda_graph", "reserved_memory_bytes", "tf32", "host_cpu", "host_wait_s"))
+_OPTIONAL = dict.fromkeys(
+    ("parallel", "cuda_graph", "reserved_memory_bytes", "tf32", "host_cpu", "host_wait_s")
+)
 #: A driver's version, or another program on the device, moves the limit by about this much.
 _NEAR_THE_LIMIT = 0.05
 
@@ -69,6 +72,8 @@ class Estimate(KernelTables, Reported):
     #: The CPU that launches the kernels, by its name or its number. None: the reference host, or no GPU.
     host_cpu: str | float | None = None
     dims: dict[str, int]
+    #: None: the run was not laid out over identical devices.
+    parallel: Parallel | None
     #: None in one read from a file, which comes with everything worked out.
     _scheduled: Run | None = None
     _rows: dict[str, list[Any]] = field(default_factory=dict)
@@ -243,6 +248,7 @@ class Estimate(KernelTables, Reported):
         """JSON-ready: the keys are the attributes' names, and a table is a list of rows."""
         names = [entry.name for entry in fields(self) if not entry.name.startswith("_")]
         data = {name: _listed(getattr(self, name)) for name in (*names, *_FIGURES)}
+        data["parallel"] = self.parallel and asdict(self.parallel)
         return data | {table: [_listed(row._asdict()) for row in self.rows(table)] for table in _TABLES}
 
     @classmethod
@@ -250,6 +256,7 @@ class Estimate(KernelTables, Reported):
         """The reverse of `to_dict`. Raises KeyError or TypeError where `data` is something else."""
         names = [entry.name for entry in fields(cls) if not entry.name.startswith("_")]
         data = {**_OPTIONAL, **data}
+        data["parallel"] = data["parallel"] and Parallel(**data["parallel"])
         restored = cls(**{name: _tupled(data[name]) for name in names})
         vars(restored).update({name: data[name] for name in _FIGURES}, edges=list(_tupled(data["edges"])))
         vars(restored).update(interval_s=_tupled(data["interval_s"]), notes=_tupled(data["notes"]))

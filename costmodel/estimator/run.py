@@ -59,11 +59,12 @@ class Run:
 
     @cached_property
     def counts(self) -> tuple[int, int]:
-        """(macs, flops)"""
+        """(macs, flops), of the whole model and batch."""
         runs: Counter[Node] = Counter()
-        for step in self.program.steps:
-            if not (step.folded or step.inserted):
-                runs[step.node] += step.repeats
+        layout = self.setups[0].layout
+        for step in (self.stored if layout else self.program).steps:
+            if not (step.folded or step.inserted or (layout and step.is_static)):
+                runs[step.node] += step.repeats * (layout.parallel.dp if layout else 1)
         works = [(self.work(node), count) for node, count in runs.items()]
         return sum(work.macs * n for work, n in works), sum(work.flops * n for work, n in works)
 

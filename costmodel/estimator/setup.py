@@ -6,6 +6,7 @@ from typing import Any
 from costmodel.common.cache import ByIdentity, Cache
 from costmodel.common.caveats import Caveat
 from costmodel.common.errors import LimitError
+from costmodel.estimator.distributed.layout import Layout
 from costmodel.estimator.options import Settings
 from costmodel.hardware.spec import Device
 from costmodel.ir.node import Node, op_names
@@ -13,6 +14,7 @@ from costmodel.ir.work import Kind, Work
 from costmodel.ops.costing import Costing
 from costmodel.runtimes.registry import default_runtime, runtime_named
 from costmodel.runtimes.runtime import EVERY_KIND, Target, cannot_run
+from costmodel.timing.collectives import collective_time
 from costmodel.timing.model import Conditions, Evidence, Host, TimeModel, Timing
 from costmodel.timing.registry import time_model
 
@@ -23,9 +25,19 @@ _READ_BY_THE_HOST = op_names("Compress If Loop NonMaxSuppression NonZero Unique"
 
 
 class DeviceSetup:
-    def __init__(self, name: str, device: Device, settings: Settings, costing: Costing, cache: Cache) -> None:
+    def __init__(
+        self,
+        name: str,
+        device: Device,
+        settings: Settings,
+        costing: Costing,
+        cache: Cache,
+        layout: Layout | None = None,
+    ) -> None:
         #: That of its lane.
         self.name = name
+        #: Of the job in which it stands for one rank.
+        self.layout = layout
         self.device, self.settings, self.cache = device, settings, cache
         self.runtime = runtime_named(settings.runtime or default_runtime(device))
         #: Only a GPU with a host that launches its kernels has such graphs.
@@ -76,13 +88,16 @@ class Timer:
             setup.host, runtime.names_cpu_kernels, settings.threads, _coarse(weight_bytes)
         )
         key = ("timing", device, conditions, ByIdentity(settings.op_estimator))
-        self._timings = setup.cache.table(key)
+        self._timings, self._setup = setup.cache.table(key), setup
         self.model: TimeModel = self._timings.get("model") or self._timings.setdefault(
             "model", time_model(device, conditions, settings.op_estimator)
         )
 
     def time(self, work: Work) -> Timing:
         timing: Timing | None = self._timings.get(work)
+        if timing is None and work.collective:
+            layout = self._setup.layout
+            return collective_time(work, layout.cluster if layout else self._setup.device, self.model)
         if timing is None:
             timing = self._timings[work] = self.model.time(work)
         return timing

@@ -41,6 +41,8 @@ class LinkDefaults(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     data: str = ""
+    #: The host's time to issue a collective, over that for a pointwise kernel.
+    issue_kernels: _Term
     #: NVLink and its like, and PCIe.
     direct: LinkFit
     host: LinkFit

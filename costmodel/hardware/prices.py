@@ -7,7 +7,7 @@ from numbers import Real
 
 from costmodel.common.errors import DeviceError, OptionError, suggest
 from costmodel.hardware import catalog
-from costmodel.hardware.cluster import Cluster
+from costmodel.hardware.cluster import Cluster, UniformCluster
 from costmodel.hardware.spec import Device
 
 
@@ -35,6 +35,8 @@ def hourly_prices(prices: Mapping[str, float], devices: Mapping[str, Device | Cl
 
 
 def _member_names(device: Device | Cluster) -> list[str]:
+    if isinstance(device, UniformCluster):
+        return [device.device.name] * device.count
     return [spec.name for spec in device.devices.values()] if isinstance(device, Cluster) else [device.name]
 
 

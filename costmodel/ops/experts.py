@@ -127,7 +127,8 @@ def routed_experts(node: Node) -> Work:
     source, scores, up, down = map(node.input, range(4))
     (held, hidden, widened), inner = up.shape, down.shape[1]
     experts, chosen = scores.shape[-1], node.attrs["k"]
-    tokens = scores.size // experts
+    # Under expert parallelism, other ranks send their tokens too.
+    tokens = scores.size // experts * node.attrs.get("peers", 1)
     rows = -(-tokens * chosen * held // experts)
     touched = min(max(experts_touched(tokens, chosen, experts) * held / experts, 1.0), rows)
     used, dtype = max(round(touched), 1), node.attrs.get("compute") or source.dtype

@@ -4,15 +4,17 @@ from functools import cache
 from math import ceil, log2, sqrt
 
 from costmodel.hardware.catalog import SPECS_FOLDER
-from costmodel.hardware.cluster import Link, UniformCluster
+from costmodel.hardware.cluster import Cluster, Link, UniformCluster
 from costmodel.hardware.link_fit import LinkDefaults, LinkFit
 from costmodel.hardware.spec import Device
 from costmodel.hardware.spec_file import read_model
-from costmodel.ir.work import Collective, Exchange
+from costmodel.ir.work import Collective, Exchange, Kind, Trait, Work
+from costmodel.timing.model import TimeModel, Timing
 
 DEFAULTS_FILE = "defaults/links.toml"
 
 _MICROSECOND = 1e-6
+_SMALL_KERNEL = Work(Kind.ELEMENTWISE, "float32", (4,), (4,), simple_ops=1, elements=1)
 #: NVSwitch adds from Hopper on, and NCCL lets it for more than four ranks.
 _FIRST_WITH_SWITCH_REDUCE, _MOST_RANKS_WITHOUT = (9, 0), 4
 
@@ -20,6 +22,16 @@ _FIRST_WITH_SWITCH_REDUCE, _MOST_RANKS_WITHOUT = (9, 0), 4
 @cache
 def shipped_defaults() -> LinkDefaults:
     return read_model(LinkDefaults, SPECS_FOLDER / DEFAULTS_FILE)
+
+
+def collective_time(work: Work, target: UniformCluster | Device, model: TimeModel) -> Timing:
+    """`model` says how fast the host is. Of one device, as many are taken as needed."""
+    assert work.collective
+    if isinstance(target, Device):
+        target = Cluster.of(target, work.collective.ranks * work.collective.stride)
+    time_s = collective_s(work.collective, target, Trait.PEER_MEMORY in work.traits)
+    calls = 1.0 if Trait.PEER_MEMORY in work.traits else shipped_defaults().issue_kernels
+    return Timing(time_s, 0.0, time_s, "transfer", model.time(_SMALL_KERNEL).issue_s * calls)
 
 
 def collective_s(

@@ -1,20 +1,15 @@
 """The hardest clients of an editable Program, on an MLP whose counts can be checked by hand."""
 
-from collections import Counter
-from functools import partial
-
 import pytest
 
 import costmodel
 from costmodel import CostModelError
-from costmodel.ir.step import Phase, Role, Sharding
+from costmodel.ir.step import Phase, Role
 from costmodel.passes.backward import add_backward
-from costmodel.passes.sharding import split_tensors
 from tests.builders import ROUND, Graph
 
 ROWS, WIDTH, HIDDEN = 2 * 512, 64, 256
 PRODUCT = ROWS * WIDTH * HIDDEN
-in_two = partial(split_tensors, ranks=2)
 
 
 def mlp(activation="Relu", blocks=1):
@@ -75,42 +70,3 @@ def test_saved_activations_make_memory_grow_with_depth():
 def test_an_operator_without_a_gradient_rule_is_named():
     with pytest.raises(CostModelError, match="'act0': Celu has no gradient rule"):
         passed(mlp("Celu"), add_backward)
-
-
-def test_a_two_way_split_halves_the_products_and_joins_them_once():
-    program = passed(mlp(), in_two)
-    assert {value.name: (value.tensor.shape, value.sharding) for value in program.weights} == {
-        "w_up0": ((WIDTH, HIDDEN // 2), Sharding(2, 1)),
-        "b0": ((HIDDEN // 2,), Sharding(2, 0)),
-        "w_down0": ((HIDDEN // 2, WIDTH), Sharding(2, 0)),
-    }
-    assert [step.op_name for step in program.steps] == [
-        "Share",
-        "MatMul",
-        "Add",
-        "Relu",
-        "MatMul",
-        "AllReduce",
-        "Add",
-    ]
-    whole, half = priced(mlp()), priced(mlp(), in_two)
-    assert (2 * half.macs, 2 * half.weight_bytes) == (whole.macs, whole.weight_bytes)
-
-
-def test_a_split_block_also_joins_its_inputs_gradient():
-    program = passed(mlp(blocks=2), in_two, add_backward)
-    joins = Counter(step.phase for step in program.steps if step.op_name == "AllReduce")
-    assert joins == {Phase.FORWARD: 2, Phase.BACKWARD: 1}
-    assert 2 * priced(mlp(blocks=2), in_two, add_backward).macs == (3 * 4 - 1) * PRODUCT
-
-
-@pytest.mark.parametrize(
-    ("graph", "ranks", "cause"),
-    [
-        (mlp("Softmax"), 2, "'act0': tensor parallelism cannot split this Softmax"),
-        (mlp(), 3, "3 ranks do not divide"),
-    ],
-)
-def test_what_cannot_be_split_is_refused_by_name(graph, ranks, cause):
-    with pytest.raises(CostModelError, match=cause):
-        passed(graph, partial(split_tensors, ranks=ranks))

@@ -1,0 +1,1 @@
+"""Jobs over several identical devices: one rank is priced, and the ranks are put together."""
