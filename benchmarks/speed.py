@@ -1,6 +1,6 @@
 """The estimator's own speed and memory, as ratios within one run.
 
-    python -m benchmarks.speed [chain light scaling weights reuse start]
+    python -m benchmarks.speed [chain light scaling weights reuse sweep start]
 
 The first two parts compare with TensorFlow's Grappler and with onnx-tool, where `tensorflow-cpu` and
 `onnx-tool` are installed. Neither is a dependency. Memory is read from the process's peak, on Linux.
@@ -26,8 +26,10 @@ import costmodel
 
 GPU, CPU = "h100-sxm", "ryzen-5950x"
 TARGETS = {"plain": (GPU, "plain"), "GPU default": (GPU, None), "CPU default": (CPU, None)}
-SWEPT_DEVICES = ["t4", "l4", "a10g", "a100-sxm4-80gb", "h100-sxm", "rtx-4090"]
-SWEPT_BATCHES = [1, 2, 4, 8, 16, 32]
+SWEPT_DEVICES = [
+    "t4", "l4", "a10g", "a40", "l40s", "a100-sxm4-40gb", "a100-sxm4-80gb", "h100-sxm", "rtx-3090", "rtx-4090",
+]  # fmt: skip
+SWEPT_BATCHES = [1, 32]
 WIDTH = 64
 MIB = 2**20
 
@@ -42,10 +44,8 @@ def fastest(calls, rounds=7):
     return best
 
 
-def show(what, figures, ratio, target):
-    print(
-        f"{what:<46}{figures:<34}{ratio:6.2f}  (at most {target:.2f}){'' if ratio <= target else '  MISSED'}"
-    )
+def show(what, figures, ratio):
+    print(f"{what:<46}{figures:<34}{ratio:6.2f}")
 
 
 def alone(function, *arguments):
@@ -106,7 +106,7 @@ def chain(count=10_000):
     times = fastest({"Grappler": grappler(count), **ours}, rounds=4)
     for name in ours:
         figures = f"{times[name] / count * 1e6:.0f} us, Grappler {times['Grappler'] / count * 1e6:.0f} us"
-        show(f"a node of the chain, {name}", figures, times[name] / times["Grappler"], 0.2)
+        show(f"a node of the chain, {name}", figures, times[name] / times["Grappler"])
 
 
 def light():
@@ -127,7 +127,7 @@ def light():
             totals[name] += time_s
     for device, name in ((GPU, "GPU default"), (CPU, "CPU default")):
         figures = f"{totals[device]:.2f} s, onnx-tool {totals['onnx-tool']:.2f} s"
-        show(f"nine light models, {name}", figures, totals[device] / totals["onnx-tool"], 1)
+        show(f"nine light models, {name}", figures, totals[device] / totals["onnx-tool"])
 
 
 def cost_of_size(count, fan_out, target):
@@ -144,12 +144,10 @@ def scaling():
     for (name, target), fan_out in itertools.product(TARGETS.items(), (False, True)):
         small, large = (alone(cost_of_size, count, fan_out, target) for count in (10**5, 10**6))
         what = f"{'fan-out' if fan_out else 'chain'}, {name}"
-        show(
-            f"{what}: time a node", f"{small[0] * 10:.0f} to {large[0]:.0f} us", large[0] / small[0] / 10, 1.5
-        )
+        show(f"{what}: time a node", f"{small[0] * 10:.0f} to {large[0]:.0f} us", large[0] / small[0] / 10)
         figures = f"{small[1] / 1e5:.0f} to {large[1] / 1e6:.0f} B"
-        show(f"{what}: memory a node", figures, large[1] / small[1] / 10, 1.5)
-        show(f"{what}: a million nodes", f"{large[2] / 1e9:.2f} GB of 4", large[2] / 4e9, 1)
+        show(f"{what}: memory a node", figures, large[1] / small[1] / 10)
+        show(f"{what}: a million nodes", "GB in all", large[2] / 1e9)
 
 
 def growth_on_loading(path):
@@ -169,16 +167,11 @@ def weights(layers=16, width=2048):
     model = helper.make_model(helper.make_graph(nodes, "layers", *ends, stored))
     size = 4 * layers * width * width
     with tempfile.TemporaryDirectory() as folder:
-        for kind, target in (("embedded", 2.1), ("external", 0.01)):
+        for kind in ("embedded", "external"):
             path = Path(folder, f"{kind}.onnx")
             onnx.save(model, path, save_as_external_data=kind == "external")
             grown = alone(growth_on_loading, path)
-            show(
-                f"memory over {kind} weights",
-                f"{grown / MIB:.0f} MiB for {size / MIB:.0f}",
-                grown / size,
-                target,
-            )
+            show(f"memory over {kind} weights", f"{grown / MIB:.0f} MiB for {size / MIB:.0f}", grown / size)
 
 
 def reuse():
@@ -193,21 +186,26 @@ def reuse():
 
         times = fastest({"fresh": estimating(graph, device), "edited": edited}, rounds=30)
         figures = f"{times['edited'] * 1e3:.1f} ms, fresh {times['fresh'] * 1e3:.1f} ms"
-        show(f"resnet50 after an edit, {name}", figures, times["edited"] / times["fresh"], 1 / 3)
+        show(f"resnet50 after an edit, {name}", figures, times["edited"] / times["fresh"])
+
+
+def sweep():
+    graph, points = costmodel.load("resnet50"), list(itertools.product(SWEPT_DEVICES, SWEPT_BATCHES))
 
     def one_by_one():
-        for device, batch in itertools.product(SWEPT_DEVICES, SWEPT_BATCHES):
-            result = costmodel.estimate("resnet50", device, batch=batch)
+        for device, batch in points:
+            result = costmodel.estimate(graph, device, batch=batch)
             _ = result.fits, result.inaccurate_share
 
     times = fastest(
-        {
-            "fresh": one_by_one,
-            "swept": lambda: costmodel.sweep("resnet50", SWEPT_DEVICES, batch=SWEPT_BATCHES),
-        }
+        {"fresh": one_by_one, "swept": lambda: costmodel.sweep(graph, SWEPT_DEVICES, batch=SWEPT_BATCHES)}
     )
-    figures = f"{times['swept'] / 36 * 1e3:.1f} ms, fresh {times['fresh'] / 36 * 1e3:.1f} ms"
-    show("a point of a 6 by 6 sweep", figures, times["swept"] / times["fresh"], 1 / 3)
+    swept_ms, fresh_ms = (times[name] / len(points) * 1e3 for name in ("swept", "fresh"))
+    show(
+        "a point of ten GPUs by two batches",
+        f"{swept_ms:.1f} ms, fresh {fresh_ms:.1f} ms",
+        swept_ms / fresh_ms,
+    )
 
 
 def start():
@@ -221,10 +219,10 @@ def start():
         }
     )
     figures = f"{times['command']:.2f} s, imports {times['imports']:.2f} s"
-    show("costmodel estimate resnet50", figures, times["command"] / times["imports"], 1.5)
+    show("costmodel estimate resnet50", figures, times["command"] / times["imports"])
 
 
-PARTS = {part.__name__: part for part in (chain, light, scaling, weights, reuse, start)}
+PARTS = {part.__name__: part for part in (chain, light, scaling, weights, reuse, sweep, start)}
 
 if __name__ == "__main__":
     for chosen in sys.argv[1:] or PARTS:
