@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from costmodel.common.limits import MAX_VALUE_ELEMENTS
 from costmodel.ir.node import Node
-from costmodel.ir.operator import attribute_protos, schema_of
+from costmodel.ir.operator import Operator, attribute_protos, operator, schema_of
 from costmodel.ir.stored_tensors import known_tensor, numpy_dtype
 from costmodel.ir.tensor import CODES, NAMES, Array, Contents, Recipe, Shape, Tensor, tensor
 
@@ -58,13 +58,25 @@ _DIRECT: dict[str, Callable[[Node, list[Any]], Any]] = {
 
 
 def node_proto(node: Node, output_count: int) -> onnx.NodeProto:
+    """Shared by the nodes that differ only in their operands' types, so never change it."""
+    shared = operator(node.op, node.domain, node.opset, node.attrs, output_count)
+    return _operator_proto(shared, tuple([operand is not None for operand in node.inputs]))
+
+
+@lru_cache(maxsize=1 << 10)
+def _operator_proto(shared: Operator, given: tuple[bool, ...]) -> onnx.NodeProto:
     return onnx.NodeProto(
-        op_type=node.op,
-        domain=node.domain,
-        input=[f"input{index}" if operand else "" for index, operand in enumerate(node.inputs)],
-        output=[f"output{index}" for index in range(output_count)],
-        attribute=attribute_protos(node.op, node.domain, node.opset, node.attrs),
+        op_type=shared.op,
+        domain=shared.domain,
+        input=[f"input{index}" if is_given else "" for index, is_given in enumerate(given)],
+        output=[f"output{index}" for index in range(shared.output_count)],
+        attribute=attribute_protos(shared.op, shared.domain, shared.opset, shared.attrs),
     )
+
+
+@lru_cache(maxsize=1 << 6)
+def _opset_imports(domain: str, version: int) -> list[onnx.OperatorSetIdProto]:
+    return [onnx.OperatorSetIdProto(domain=domain, version=version)]
 
 
 @lru_cache(maxsize=1 << 12)
@@ -83,7 +95,7 @@ def infer_with_onnx(node: Node, output_count: int) -> list[Partial]:
         if (operand := node.optional(index)) and (value := operand.value) is not None:
             data[f"input{index}"] = numpy_helper.from_array(value)
     proto = node_proto(node, output_count)
-    imports = [onnx.OperatorSetIdProto(domain=node.domain, version=max(node.opset, schema.since_version))]
+    imports = _opset_imports(node.domain, max(node.opset, schema.since_version))
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
