@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from costmodel.common.caveats import GUESSED_SIZES
+from costmodel.estimator.fallback import accelerator_notes, fallback_notes
 from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
@@ -61,9 +62,11 @@ def _waiting_s(run: Run) -> float:
 
 
 def notes(run: Run) -> Iterator[str]:
+    yield from fallback_notes(list(run.fallback_rows()))
     for setup, model in zip(run.setups, run.models, strict=True):
         yield from model.notes
         yield from setup.runtime.notes(setup.device)
+        yield from accelerator_notes(setup)
         if setup.settings.include_transfers and setup.device.kind != "cpu" and not host_link(setup.device):
             yield f"The spec of {setup.device.name} has no host_link_gb_s, so no copies are counted."
         if setup.settings.cuda_graph and not setup.cuda_graph:

@@ -147,7 +147,9 @@ class Estimator:
 
     def _transform(self, bound: Program, used: Sequence[DeviceSetup]) -> Program:
         settings, loads = used[0].settings, tuple(dict.fromkeys(setup.runtime.load for setup in used))
-        floats = {usual_float_of(setup.device) for setup in used if settings.dtype in EIGHT_BITS}
+        # An accelerator would hand a float that it lacks to the CPU, so its own goes first.
+        choosing = [setup for setup in used if setup.device.kind == "accelerator"] or used
+        floats = {usual_float_of(setup.device) for setup in choosing if settings.dtype in EIGHT_BITS}
         usual_float = floats.pop() if len(floats) == 1 else "float32"
         return self._passed(bound, loads, settings.dtype, settings.weight_dtype, usual_float)
 
@@ -195,10 +197,13 @@ class Estimator:
         )
 
 
-def _merit(run: Run) -> tuple[bool, float]:
-    """Least for the fastest of the runs that fit. Of those that do not, for the first, which tried to."""
+def _merit(run: Run) -> tuple[bool, bool, float]:
+    """Least for the fastest of the runs that fit. Of those that do not, for the first, which tried to.
+
+    One that leaves an accelerator with work that it lacks comes after the others.
+    """
     fits = all(row.fits is not False for row in run.memory_rows())
-    return not fits, run.latency_s if fits else 0.0
+    return not fits, bool(run.stranded), run.latency_s if fits else 0.0
 
 
 def _result(run: Run, settings: Settings) -> Estimate:

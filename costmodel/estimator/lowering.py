@@ -1,10 +1,11 @@
 """From a program to kernels: each region through its runtime, with the transfers between memories."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from costmodel.common.names import UniqueNames
+from costmodel.estimator.fallback import Fallback
 from costmodel.estimator.placement import Placement
 from costmodel.estimator.setup import DeviceSetup, check_size
 from costmodel.estimator.weights import weight_bytes_by_device
@@ -70,6 +71,7 @@ class Lowered:
     #: By device.
     weight_bytes: list[int]
     allocators: list[Allocator | None]
+    fallbacks: Mapping[str, Fallback] = field(default_factory=dict)
 
 
 def lower(
@@ -82,7 +84,7 @@ def lower(
     linker = _Linker(program, [setup.name for setup in setups], cluster, placement.homes, host_links)
     for device, steps, kept in _regions(program, placement.steps):
         linker.add(_kernel_steps(program, steps, kept, setups[device]), device, setups[device])
-    weight_bytes = weight_bytes_by_device(program, len(setups), *placement)
+    weight_bytes = weight_bytes_by_device(program, len(setups), placement.steps, placement.homes)
     return Lowered(
         program,
         linker.finish(),
@@ -90,6 +92,7 @@ def lower(
         placement.homes,
         weight_bytes,
         [setup.runtime.allocator for setup in setups],
+        placement.fallbacks,
     )
 
 

@@ -8,6 +8,7 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from costmodel.common.errors import OptionError, suggest
+from costmodel.estimator.fallback import Fallback, fall_back, refused_by
 from costmodel.estimator.module_paths import modules_of
 from costmodel.estimator.setup import DeviceSetup, Timer, check_size
 from costmodel.estimator.weights import stored_behind
@@ -24,12 +25,14 @@ _WILDCARDS = re.compile(r"[*?]|\[.+?\]")
 
 
 class Placement(NamedTuple):
-    """Devices go by their place in the cluster. Both are empty on a single device."""
+    """Devices go by their place in the cluster. All are empty on a single device."""
 
     #: Every step that is not folded.
     steps: dict[Step, int]
     #: Inputs and weights that were given a device. Any other is wherever it is read.
     homes: dict[Value, int]
+    #: By node name.
+    fallbacks: dict[str, Fallback]
 
 
 def device_choices(
@@ -64,12 +67,15 @@ def place(
     if cluster is None:
         if isinstance(placement, Mapping):
             raise OptionError(f"placement needs a Cluster, but the device is {setups[0].name} alone.")
-        return Placement({}, {})
+        return Placement({}, {}, {})
     members = {setup.name: setup for setup in setups}
     places = {name: index for index, name in enumerate(members)}
     steps, homes = _by_name(checked, program, cluster, members, [setup.name for setup in used], placement)
+    fallbacks = fall_back(program, steps, members)
     return Placement(
-        {s: places[name] for s, name in steps.items()}, {v: places[name] for v, name in homes.items()}
+        {s: places[name] for s, name in steps.items()},
+        {v: places[name] for v, name in homes.items()},
+        fallbacks,
     )
 
 
@@ -158,10 +164,12 @@ def _automatic(
     stored = set(program.weights)
     weight_bytes = sum(value.tensor.bytes for value in stored)
     timers = {name: Timer(member, weight_bytes) for name, member in members.items()}
+    refused = {name: refused_by(members[name], program) for name in used}
     items: dict[Step, Item] = {}
     for step in steps:
         durations_s = {}
-        for name in [pinned[step]] if step in pinned else used:
+        able = [name for name in used if step not in refused[name]]
+        for name in [pinned[step]] if step in pinned else able or used:
             target = members[name].target
             check_size(work := target.work(step.node))
             timing = timers[name].time(target.in_arithmetic_type(work))

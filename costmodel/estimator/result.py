@@ -12,6 +12,7 @@ import networkx as nx
 from costmodel.common.caveats import GUESSED_SIZES
 from costmodel.common.rendering import Reported, render
 from costmodel.estimator import confidence, result_rows
+from costmodel.estimator.fallback import FallbackRow
 from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.estimator.run import Run
 from costmodel.hardware.parallel import Parallel
@@ -29,6 +30,7 @@ _TABLES: dict[str, tuple[Any, Callable[[Run], Iterable[Any]]]] = {
     "kernels": (result_rows.KernelRow, Run.kernel_rows),
     "tensors": (result_rows.TensorRow, Run.tensor_rows),
     "buffers": (result_rows.BufferRow, Run.buffer_rows),
+    "fallbacks": (FallbackRow, Run.fallback_rows),
 }
 #: Figures that are worked out on first use, and saved.
 _FIGURES = (
@@ -44,11 +46,11 @@ _FIGURES = (
         "fits",
     ),
     *("bottleneck", "time_by_bound_s", "inaccurate_share", "inaccurate_nodes", "critical_path"),
-    *("critical_path_s", "edges", "reserved_memory_bytes", "tf32", "host_wait_s"),
+    *("critical_path_s", "edges", "reserved_memory_bytes", "tf32", "host_wait_s", "runs_per_s"),
 )
 #: What a report may lack, as the first ones did.
 _OPTIONAL = dict.fromkeys(
-    ("parallel", "cuda_graph", "reserved_memory_bytes", "tf32", "host_cpu", "host_wait_s")
+    ("parallel", "cuda_graph", "reserved_memory_bytes", "tf32", "host_cpu", "host_wait_s", "runs_per_s")
 )
 #: A driver's version, or another program on the device, moves the limit by about this much.
 _NEAR_THE_LIMIT = 0.05
@@ -119,6 +121,11 @@ class Estimate(KernelTables, Reported):
     def host_wait_s(self) -> float | None:
         """How long the devices stand idle for their hosts. None in a report that was saved without it."""
         return sum([task.wait_s for task in self._run.order], 0.0)
+
+    @cached_property
+    def runs_per_s(self) -> float | None:
+        """When runs follow one another through the lanes. None without any time, or in an older report."""
+        return 1 / period_s if (period_s := self._run.period_s) else None
 
     def _running_s(self, kernel: result_rows.KernelRow) -> float:
         """In a report without `host_wait_s`, a kernel's time includes its wait."""
@@ -225,6 +232,10 @@ class Estimate(KernelTables, Reported):
     def caveats(self) -> pd.DataFrame:
         return self._frame("caveats", indexed=False)
 
+    @cached_property
+    def fallbacks(self) -> pd.DataFrame:
+        return self._frame("fallbacks")
+
     def rows(self, table: str) -> list[Any]:
         """One of the tables as named tuples, without pandas."""
         if table not in self._rows:
@@ -255,7 +266,7 @@ class Estimate(KernelTables, Reported):
     def from_dict(cls, data: Mapping[str, Any]) -> Estimate:
         """The reverse of `to_dict`. Raises KeyError or TypeError where `data` is something else."""
         names = [entry.name for entry in fields(cls) if not entry.name.startswith("_")]
-        data = {**_OPTIONAL, **data}
+        data = {**_OPTIONAL, "fallbacks": [], **data}
         data["parallel"] = data["parallel"] and Parallel(**data["parallel"])
         restored = cls(**{name: _tupled(data[name]) for name in names})
         vars(restored).update({name: data[name] for name in _FIGURES}, edges=list(_tupled(data["edges"])))

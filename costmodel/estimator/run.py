@@ -10,6 +10,7 @@ from costmodel.common.cache import Cache
 from costmodel.common.caveats import Caveat
 from costmodel.estimator import attribution
 from costmodel.estimator.attribution import Charge
+from costmodel.estimator.fallback import FallbackRow, refused_by
 from costmodel.estimator.footprint import Footprint
 from costmodel.estimator.lowering import HOST, Lowered
 from costmodel.estimator.module_paths import modules_of
@@ -80,7 +81,32 @@ class Run:
     def caveats(self) -> dict[str, tuple[Caveat, ...]]:
         key = ("caveats", self.program)
         own = self.cache.stage(key, lambda: attribution.own_caveats(self.program, self.work), len)
+        if self.stranded:
+            own = own | {name: (*own.get(name, ()), caveat) for name, caveat in self.stranded.items()}
         return attribution.caveats_of(self.program, self.order, own)
+
+    @cached_property
+    def stranded(self) -> dict[str, Caveat]:
+        """The nodes that run on an accelerator which lacks them."""
+        refused = [refused_by(setup, self.program) for setup in self.setups]
+        return {
+            step.name: caveat
+            for kernel in (self.lowered.kernels if any(refused) else ())
+            for step in (() if kernel.inserted else kernel.steps)
+            if (caveat := refused[kernel.device].get(step))
+        }
+
+    @property
+    def period_s(self) -> float:
+        """Between runs that follow one another: the time for which one keeps its busiest lane."""
+        if any(task.stalls_host for task in self.order):
+            return self.latency_s
+        overheads_s = {
+            f"{setup.name}:{HOST}" if setup.is_launched else setup.name: model.run_overhead_s
+            for setup, model in zip(self.setups, self.models, strict=True)
+        }
+        busy_s = [lane.busy_s + overheads_s.get(lane.name, 0.0) for lane in self.lane_rows() if lane.busy_s]
+        return min(max(busy_s, default=0.0), self.latency_s)
 
     @cached_property
     def critical(self) -> tuple[list[str], float]:
@@ -183,6 +209,21 @@ class Run:
                 *_window(task),
                 buffer.block if buffer else None,
             )
+
+    def fallback_rows(self) -> Iterator[FallbackRow]:
+        fallbacks = self.lowered.fallbacks
+        transfers_s = dict.fromkeys(fallbacks, 0.0)
+        for task in self.order if fallbacks else ():
+            if task.is_transfer and task.kernel.op == "Transfer":
+                ends = (task.kernel.steps[0], self.program.producer(task.kernel.inputs[0]))
+                if name := next((step.name for step in ends if step and step.name in fallbacks), None):
+                    transfers_s[name] += task.duration_s
+        for step in self.program.steps if fallbacks else ():
+            if step.name in fallbacks and not step.inserted:
+                charge, transfer_s = self._charges.get(step.name) or Charge(), transfers_s[step.name]
+                own_s = max(charge.time_s - charge.transfer_s, 0.0)
+                share = (own_s + transfer_s) / (self._serial_s or inf)
+                yield FallbackRow(step.name, step.node.op, *fallbacks[step.name], own_s, transfer_s, share)
 
     def tensor_rows(self) -> Iterator[TensorRow]:
         for name, value in self.program.values.items():
