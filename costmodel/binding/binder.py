@@ -265,6 +265,9 @@ def bind(
     if unmet := binder.overridden - binder.overrides_met:
         _check_names(checked, bindings, unmet - trace.values.keys(), trace)
 
+    for step in trace.steps if checked.calls else ():
+        if (call := checked.calls.get(step.name)) and call.assumption:
+            step.caveats += (call.assumption,)
     by_hand = [] if "origin" in checked.settings else checked.sources
     sources = {s.name: scope.visible[s.tensor] for s in by_hand if s.tensor in scope.visible}
     wanted = [scope.visible[name] for name in outputs]
@@ -278,6 +281,7 @@ def bind(
         dimensions.sizes,
         sources,
         set(wanted),
+        calls=checked.calls,
     )
 
 

@@ -70,9 +70,12 @@ def read_text(path: PathLike, most_bytes: int = MAX_TEXT_BYTES) -> str:
 
 def write_text(path: PathLike, text: str) -> Path:
     """Replace `path` in one step, so that a failed write leaves the old file whole."""
-    check_output(path, OwnFormat.of(text))
     # A name may hold half of a surrogate pair, which UTF-8 cannot.
-    data = text.encode(errors="backslashreplace")
+    return write_bytes(path, text.encode(errors="backslashreplace"), OwnFormat.of(text))
+
+
+def write_bytes(path: PathLike, data: bytes, kind: OwnFormat | None = None) -> Path:
+    check_output(path, kind)
     with _writing(path):
         if _is_stream(path):
             with open(path, "ab") as stream:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from costmodel.common.errors import GraphError, OptionError, suggest
+from costmodel.ir.calls import Call
 from costmodel.ir.operator import Operator
-from costmodel.ir.tensor import Array, Tensor
+from costmodel.ir.tensor import Array, Shape, Tensor
 
 Dimension = int | str | None
 
@@ -48,6 +49,7 @@ class Definition:
     priority: float = 0
     #: The `shape` and `dtype` that the user wrote for its first output.
     stated: Mapping[str, Any] | None = None
+    call: Call | None = None
 
 
 @dataclass(eq=False)
@@ -63,6 +65,10 @@ class CheckedGraph:
     settings: Mapping[str, Any]
     #: Some node may be no ancestor of the outputs.
     has_unused: bool = False
+    #: As `Program.calls`.
+    calls: Mapping[str, Call] = field(default_factory=dict)
+    #: For a model that is traced anew at each size: its graph for a `batch`, `dims` and `shapes`.
+    at_sizes: Callable[[int | None, Mapping[str, int], Mapping[str, Shape]], CheckedGraph] | None = None
 
     @property
     def captures(self) -> list[str]:

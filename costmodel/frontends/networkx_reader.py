@@ -17,6 +17,7 @@ from costmodel.frontends import node_attributes
 from costmodel.frontends.checked_graph import CheckedGraph, Definition, Source, topological
 from costmodel.frontends.node_attributes import split_domain
 from costmodel.frontends.onnx_reader import check_size, from_graph_proto
+from costmodel.ir.calls import read_call
 from costmodel.ir.operator import operator, schema_of
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
@@ -280,6 +281,8 @@ class _Reader:
             definition.stated = node_attributes.stated_type(data)
         if "module" in data:
             definition.module = str(data["module"])
+        if "call" in data and isinstance(data["call"], Mapping) and "id" in data["call"]:
+            definition.call = read_call(data["call"])
         if "overload" in data:
             definition.overload = data["overload"]
         if data.get("device") is not None:
@@ -315,7 +318,10 @@ class _Reader:
             inputs = list(settings.get("inputs", inputs))
         outputs = self._outputs(ordered, settings)
         name = str(settings.get("name") or "graph")
-        return CheckedGraph(name, sources, ordered, inputs, outputs, settings, "outputs" in settings)
+        calls = {definition.name: definition.call for definition in ordered if definition.call}
+        # PyTorch makes every call, whether or not anything reads its result.
+        has_unused = "outputs" in settings and not calls
+        return CheckedGraph(name, sources, ordered, inputs, outputs, settings, has_unused, calls)
 
     def _outputs(self, definitions: list[Definition], settings: Mapping[str, Any]) -> list[str]:
         """The declared outputs, and any sink that an edit has made since."""

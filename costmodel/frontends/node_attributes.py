@@ -25,7 +25,7 @@ OPAQUE = "Opaque"
 _AMOUNTS = ("macs", "flops", "bytes", "output_bytes")
 KEYS = frozenset(
     {"op", "domain", "overload", "attrs", "inputs", "outputs", "module", "device", "priority"}
-    | {"shape", "dtype", "value", *_AMOUNTS}
+    | {"call", "shape", "dtype", "value", *_AMOUNTS}
 )
 _SOURCE_KEYS = frozenset({"op", "shape", "dtype", "value", "outputs"})
 _CONTRIB = "com.microsoft"
@@ -116,7 +116,7 @@ def _check_spelling(key: object, op: str | None) -> None:
     schema = schema_of(op, "", NEWEST_OPSET) if op else None
     if schema and key in schema.attributes:
         raise ValueError(f"{key!r} is an attribute of {op}, so it goes in attrs={{{key!r}: ...}}")
-    if near := get_close_matches(str(key).lower(), sorted(KEYS), n=1, cutoff=0.8):
+    if near := get_close_matches(str(key).lower(), sorted(KEYS - {"call"}), n=1, cutoff=0.8):
         raise ValueError(f"unknown key {key!r}. Did you mean {near[0]!r}?")
 
 

@@ -15,11 +15,14 @@ from costmodel.common.errors import FileError, GraphError, LimitError
 from costmodel.common.files import PathLike, read_bytes
 from costmodel.common.limits import MAX_MODEL_BYTES, MAX_NESTING, MAX_NODES
 from costmodel.common.names import UniqueNames
+from costmodel.frontends.graphml import DAMAGE, from_json
 from costmodel.ir.node import qualify
 from costmodel.ir.operator import OLDEST_OPSET, CallerAttribute
 from costmodel.ir.stored_tensors import describe, light_copy, small_value
 from costmodel.ir.tensor import NAMES
 
+#: The key under which `save_graph` keeps what ONNX has no place for.
+OWN_METADATA = "costmodel.graph"
 _OTHER_FILES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`"),
     (b"PK\x03\x04", "a zip archive or a PyTorch checkpoint. Unpack it, or use costmodel.from_torch"),
@@ -89,7 +92,29 @@ def _from_model(model: onnx.ModelProto, name: str, folder: Path | None) -> nx.Di
         for f in model.functions
     }
     graph.graph.update(name=name, opsets=opsets, origin="onnx", functions=functions)
+    for entry in model.metadata_props:
+        if entry.key == OWN_METADATA:
+            try:
+                _restore(graph, from_json(entry.value))
+            except DAMAGE as error:
+                raise GraphError(
+                    f"Its metadata {OWN_METADATA!r} is damaged ({error}). Save it again."
+                ) from error
     return graph
+
+
+def _restore(graph: nx.DiGraph[str], saved: dict[str, Any]) -> None:
+    """Another tool may have edited the file since, so what is gone is passed over."""
+    makers = {tensor: name for name, outputs in graph.nodes(data="outputs") for tensor in outputs}
+    by_node = saved["nodes"] | {makers.get(tensor): data for tensor, data in saved["sources"].items()}
+    for name in by_node.keys() & graph.nodes.keys():
+        if graph.nodes[name]["op"] == "Opaque":
+            del graph.nodes[name]["op"]
+        graph.nodes[name].update(by_node[name])
+    for name in saved["waits"].keys() & graph.nodes.keys():
+        graph.add_edges_from((makers[tensor], name) for tensor in saved["waits"][name] if tensor in makers)
+    del graph.graph["origin"]
+    graph.graph.update(saved["graph"])
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -15,6 +15,7 @@ from costmodel.frontends.checked_graph import CheckedGraph, Definition, Source
 from costmodel.frontends.networkx_reader import check_graph
 from costmodel.frontends.node_attributes import OPAQUE
 from costmodel.ir.operator import NEWEST_OPSET, Operator, attribute_protos, schema_of
+from costmodel.ir.stored_tensors import may_steer
 from costmodel.ir.tensor import CODES, Shape
 
 #: For a graph that names no opset. Runtimes lag behind the standard, so it is raised only as far as needed.
@@ -23,10 +24,13 @@ _USUAL_OPSET = 21
 USUAL_IR_VERSION = 10
 
 
-def to_onnx(graph: nx.DiGraph[Any], shapes: Mapping[str, Shape] | None = None) -> onnx.ModelProto:
+def to_onnx(
+    graph: nx.DiGraph[Any], shapes: Mapping[str, Shape] | None = None, *, to_save: bool = False
+) -> onnx.ModelProto:
     """`graph` with its own node and tensor names. A Weight without a value points at an absent data file.
 
-    `shapes`, by tensor name, settles the Weights that have named dimensions.
+    `shapes`, by tensor name, settles the Weights that have named dimensions. A model `to_save` need not
+    run: it may hold opaque work, and holds no data but what may steer a shape.
     """
     checked = check_graph(graph)
     operators = {definition.operator for definition in _all_definitions(checked)}
@@ -35,7 +39,9 @@ def to_onnx(graph: nx.DiGraph[Any], shapes: Mapping[str, Shape] | None = None) -
         opsets[""] = max([_USUAL_OPSET, *(_first_opset(shared) for shared in operators if not shared.domain)])
     imports = [helper.make_opsetid(domain, version) for domain, version in sorted(opsets.items())]
     return helper.make_model(
-        _Writer(opsets, shapes or {}).graph(checked, [_declared(source) for source in _inputs(checked)]),
+        _Writer(opsets, shapes or {}, to_save).graph(
+            checked, [_declared(source) for source in _inputs(checked)]
+        ),
         opset_imports=imports,
         ir_version=max(USUAL_IR_VERSION, helper.find_min_ir_version_for(imports, ignore_unknown=True)),
         functions=list((checked.settings.get("functions") or {}).values()),
@@ -69,8 +75,8 @@ def _declared(source: Source) -> onnx.ValueInfoProto:
 
 
 class _Writer:
-    def __init__(self, opsets: Mapping[str, int], shapes: Mapping[str, Shape]) -> None:
-        self.opsets, self.shapes = opsets, shapes
+    def __init__(self, opsets: Mapping[str, int], shapes: Mapping[str, Shape], to_save: bool) -> None:
+        self.opsets, self.shapes, self.to_save = opsets, shapes, to_save
 
     def graph(self, checked: CheckedGraph, inputs: list[onnx.ValueInfoProto]) -> onnx.GraphProto:
         weights = [self._weight(source) for source in checked.sources if source.op == "Weight"]
@@ -79,7 +85,7 @@ class _Writer:
         return helper.make_graph(nodes, checked.name, inputs, outputs, weights)
 
     def _weight(self, source: Source) -> TensorProto:
-        if source.value is not None:
+        if source.value is not None and (not self.to_save or may_steer(source.dtype, source.value.size)):
             return numpy_helper.from_array(source.value, source.tensor)
         shape: Any = self.shapes.get(source.tensor, source.shape)
         if not all(isinstance(size, int) for size in shape):
@@ -91,6 +97,10 @@ class _Writer:
 
     def _node(self, definition: Definition, weights: list[TensorProto]) -> onnx.NodeProto:
         shared = definition.operator
+        if shared.op == OPAQUE and self.to_save:
+            return onnx.NodeProto(
+                name=definition.name, op_type=OPAQUE, input=definition.inputs, output=definition.outputs
+            )
         if shared.op == OPAQUE:
             raise GraphError(
                 f"Node {definition.name!r} is opaque work, which can be estimated but not run. "

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
+from costmodel.ir.calls import Call
 from costmodel.ir.step import PINNED, Step, Value
 
 NO_ATTRS: Mapping[str, Any] = {}
@@ -38,6 +39,8 @@ class Program:
     #: For a region, the program that it was cut from.
     whole: Program | None = None
     editable: bool = False
+    #: In a graph that was traced from PyTorch, the call that each step is part of, by the step's name.
+    calls: Mapping[str, Call] = field(default_factory=dict)
     #: Grows with every change, so that a caller can tell whether a pass did anything.
     edits: int = field(default=0, init=False)
 

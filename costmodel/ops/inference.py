@@ -9,6 +9,7 @@ from costmodel.common.limits import MAX_DIMENSION, MAX_RANK
 from costmodel.ir.node import Node
 from costmodel.ir.operator import Operator, required_attributes, schema_of
 from costmodel.ir.tensor import Shape, Tensor, tensor, with_contents
+from costmodel.ops.aten import RESULT_TYPES, stated_results
 from costmodel.ops.onnx_reference import (
     SHAPE_OPERANDS,
     Partial,
@@ -43,7 +44,8 @@ class Inferred(NamedTuple):
 
 
 def is_known(shared: Operator) -> bool:
-    return shared.qualified in SHAPE_RULES or schema_of(shared.op, shared.domain, shared.opset) is not None
+    has_rule = shared.qualified in SHAPE_RULES or RESULT_TYPES in shared.attrs
+    return has_rule or schema_of(shared.op, shared.domain, shared.opset) is not None
 
 
 def infer(shared: Operator, inputs: tuple[Tensor | None, ...]) -> Inferred:
@@ -93,7 +95,7 @@ def _fault_of_form(node: Node) -> str | None:
 
 
 def _outputs(node: Node, count: int) -> list[Tensor]:
-    if rule := SHAPE_RULES.get(node.qualified_op):
+    if rule := stated_results if RESULT_TYPES in node.attrs else SHAPE_RULES.get(node.qualified_op):
         outputs = list(rule(node))[:count]
         if len(outputs) < count:
             raise ValueError(f"it names {count} outputs but has at most {len(outputs)}")

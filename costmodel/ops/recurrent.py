@@ -10,7 +10,7 @@ from costmodel.ops.counting import Ops, carried_state, product_types, traits_whe
 from costmodel.ops.rules import rule, shape_rule
 
 #: A cell's gates, and its arithmetic for each hidden unit besides the products and biases.
-_CELLS = {
+CELLS = {
     "RNN": (1, Ops(1, 1)),
     "GRU": (3, Ops(12, 3)),
     "LSTM": (4, Ops(14, 5)),
@@ -29,7 +29,7 @@ def quantized_lstm_shapes(node: Node) -> Sequence[Tensor]:
 @rule("RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM")
 def recurrence(node: Node) -> Work:
     """All inputs are projected at once; the steps end with the batch's longest sequence."""
-    gates, each = _CELLS[node.op]
+    gates, each = CELLS[node.op]
     quantized = bool(node.domain)
     steps, batch, width = node.input(0).shape
     if node.attrs.get("layout"):

@@ -4,6 +4,7 @@ from costmodel.common.caveats import Caveat, Reason
 from costmodel.ir.node import Node
 from costmodel.ir.work import Kind, Work
 from costmodel.ops import (  # noqa: F401
+    aten,
     attention,
     collectives,
     control,

@@ -13,7 +13,7 @@ _ELIGIBLE = frozenset({"float32", "float16", "bfloat16"})
 # Operators are named without their domain, so that onnxruntime's fused forms follow their parts.
 _LOWER = op_names(
     """Conv ConvTranspose FusedConv MatMul FusedMatMul Gemm FusedGemm Einsum PRelu LSTM GRU RNN
-    Attention MultiHeadAttention GroupQueryAttention"""
+    Attention MultiHeadAttention GroupQueryAttention grouped_mm recurrence"""
 )
 _FLOAT32 = op_names(
     """Acos Asin Cosh Sinh Tan Exp Log Reciprocal Pow Softplus ReduceLogSumExp CumSum CumProd
@@ -35,10 +35,12 @@ _WIDEST = frozenset({"GridSample", "ScatterND", "ScatterElements"})
 _FOLLOWS = dict.fromkeys(
     op_names(
         """BatchNormalization InstanceNormalization Clip Pad Dropout RotaryEmbedding BiasGelu FastGelu
-        MatMulNBits"""
+        MatMulNBits as_strided index scatter written"""
     ),
     0,
 ) | {"CastLike": 1}
+#: Traced calls that end with the Add of a bias.
+_WITH_BIAS = frozenset({"linear", "baddbmm", "addmv", "bilinear"})
 #: The graph itself decides their output types.
 _AS_WRITTEN = frozenset({"Cast", "Opaque", "Loop", "Scan", "DequantizeLinear"})
 
@@ -52,6 +54,12 @@ class Autocast:
         self.half = half
         # The export splits `linear` into a product and an Add, but autocast saw one call.
         self._bias_additions = {steps[-1] for steps in composites_in(program, LINEAR)}
+        self._calls = program.calls
+        if self._calls:
+            self._bias_additions = {s for s in program.steps_of("Add") if self._call_name(s) in _WITH_BIAS}
+
+    def _call_name(self, step: Step) -> str:
+        return call.name if (call := self._calls.get(step.name)) else ""
 
     def plan(self, step: Step, operands: Operands) -> Plan:
         op = step.node.op
@@ -69,6 +77,10 @@ class Autocast:
             return _cast_all({0: floats[0]}, "float32")
         if op in _FOLLOWS:
             return Plan(floats.get(_FOLLOWS[op]))
+        if (call := self._calls.get(step.name)) and call.overwrites:
+            target = [slot for slot in floats if (value := operands[slot]) and value.name == call.overwrites]
+            if target:
+                return Plan(floats[target[0]])
         widest = _promoted(floats, operands)
         return _cast_all(floats, widest) if op in _WIDEST else Plan(widest)
 

@@ -10,13 +10,20 @@ _QUANTISED_WEIGHT = Pattern(
 
 
 def has_weight_arithmetic(program: Program) -> bool:
-    return any(step.is_static for step in program.steps if not step.folded)
+    return any(step.is_static for step in program.steps if not step.folded or step.name in program.calls)
 
 
 def fold_weights(program: Program) -> None:
     assert program.editable
     for step in program.steps:
         step.folded = step.is_static
+
+
+def fold_as_pytorch_does(program: Program) -> None:
+    """PyTorch folds nothing. An exporter has hidden which steps were calls, but a trace tells."""
+    assert program.editable
+    for step in program.steps:
+        step.folded = step.is_static and step.name not in program.calls
 
 
 def fold_and_quantise_weights(program: Program) -> None:

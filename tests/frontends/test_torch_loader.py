@@ -128,8 +128,7 @@ def test_a_compiled_module_is_its_original():
     ("module", "options", "message"),
     [
         (torch.relu, {}, "takes a torch.nn.Module"),
-        (nn.Linear(4, 4), {}, "cannot export Linear.*examples fit forward"),
-        (Lambda(lambda linear, x: linear(x) if x.sum() > 0 else x), {}, "torch.cond"),
+        (nn.Linear(4, 4), {}, "Cannot trace Linear.*examples fit forward"),
         (Lambda(lambda _, x: x.view(2, 8)), {"dynamic_batch": True}, "fixes"),
         (nn.ReLU(), {"dynamic_batch": True, "dynamic_shapes": ({0: "n"},)}, "not both"),
     ],

@@ -47,7 +47,7 @@ def test_a_fused_layer_stays_fused_and_covers_its_parts():
     x = torch.randn(2, 4, 16)
     kernels = costmodel.measure(layer, example_args=x, **QUICK).kernels
     (nodes,) = kernels[kernels["op"] == "aten::_transformer_encoder_layer_fwd"]["nodes"]
-    assert any("softmax" in name or "attention" in name for name in nodes)
+    assert any("Attention" in name for name in nodes)
 
 
 @pytest.mark.parametrize(
@@ -80,10 +80,12 @@ def test_a_compiled_module_is_measured_as_one():
     assert run.runtime == "pytorch-compile" and all(run.kernels["nodes"])
 
 
-def test_a_module_that_cannot_be_exported_is_still_timed():
+def test_a_module_that_cannot_be_traced_is_still_timed():
     class Branching(nn.Module):
         def forward(self, x):
-            return x.relu() if x.sum() > 0 else x
+            if type(x) is not torch.Tensor:
+                raise TypeError("only plain tensors")
+            return x.relu()
 
     with pytest.warns(MeasurementWarning, match="no nodes"):
         run = costmodel.measure(Branching(), example_args=torch.ones(4), **QUICK)

@@ -10,6 +10,7 @@ from costmodel.ir.work import Attention, Kind, Trait, Work
 from costmodel.ops.fusion import fuse_steps, operands_of
 from costmodel.passes import composites
 from costmodel.passes.composites import ATTENTION, Composite
+from costmodel.runtimes.gpu.traced import fuse_traced_calls
 from costmodel.runtimes.runtime import Target
 
 #: Longer patterns come first.
@@ -49,6 +50,8 @@ def find_calls(program: Program, fuses_attention: Callable[[Match], bool]) -> It
 
 
 def fuse_calls(program: Program, target: Target[Any], fuses_attention: Callable[[Match], bool]) -> None:
+    if program.calls:
+        fuse_traced_calls(program, target)
     for op, found in list(find_calls(program, fuses_attention)):
         steps, results = found.led_by("main"), found.steps[-1].outputs
         key = (op, *[step.node for step in steps], len(operands := operands_of(steps)))

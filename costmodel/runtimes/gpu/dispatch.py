@@ -11,6 +11,10 @@ from costmodel.runtimes.gpu import strides as layouts
 from costmodel.runtimes.gpu.strides import Strides
 
 VIEW = Work(Kind.VIEW, "float32", in_place=True)
+#: Steps for traced calls that copy their operand: always, or unless it is laid out as wanted.
+CLONE, CONTIGUOUS = "Clone", "Contiguous"
+#: The attribute of a step whose call chose its result's layout, as traced.
+RESULT_STRIDES = "result_strides"
 
 
 class Style(NamedTuple):
@@ -59,6 +63,8 @@ def dispatch(node: Node, work: Work, operands: Operands, result: Tensor, style: 
     # A named node has the user's own rule, which is taken at its word.
     if first is None or node.name or first.tensor.items is not None or result.items is not None:
         return Dispatch(work)
+    if RESULT_STRIDES in node.attrs or node.op in (CLONE, CONTIGUOUS):
+        return _as_traced(node, work, operands, first, result, style)
     if strides := layouts.viewed(node, first.strides):
         return Dispatch(VIEW, strides)
     match work.kind:
@@ -82,6 +88,27 @@ def dispatch(node: Node, work: Work, operands: Operands, result: Tensor, style: 
         case Kind.ELEMENTWISE | Kind.POOL | Kind.RESIZE | Kind.COPY:
             return _in_own_format(work, operands, first, result, style)
     return Dispatch(work)
+
+
+def _as_traced(
+    node: Node, work: Work, operands: Operands, first: Operand, result: Tensor, style: Style
+) -> Dispatch:
+    """A copy, a cast or a view whose layout the code chose, or a convolution by weights channels last."""
+    shape, traced = result.shape, node.attrs.get(RESULT_STRIDES)
+    if work.kind is Kind.CONV:
+        return _convolution(work, operands, first, result, style._replace(channels_last=True))
+    if node.op == "as_strided":
+        return Dispatch(work, (traced,) * len(node.outputs))
+    kept = first.strides if node.op == CLONE and first.shape == shape else layouts.contiguous(shape)
+    strides = layouts.dense(shape, layouts.axis_order(shape, traced or kept))
+    if node.op not in (CLONE, CONTIGUOUS):
+        return Dispatch(work, (strides,))
+    if node.op == CONTIGUOUS and first.is_laid_out(strides):
+        return Dispatch(VIEW, (strides,))
+    if first.shape == shape and not first.is_laid_out(strides):
+        return Dispatch(_copy(first, strides), (strides,))
+    copy = Work(Kind.COPY, result.dtype, (first.tensor.bytes,), (result.bytes,), elements=result.size)
+    return Dispatch(copy, (strides,))
 
 
 def _copy(source: Operand, strides: Strides) -> Work:

@@ -1,0 +1,259 @@
+"""Models of timm, torchvision and transformers by name, built without weights, with example inputs."""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from textwrap import shorten
+from typing import Any, NamedTuple
+
+from costmodel.common.errors import CostModelError, FileError, GraphError, OptionError, suggest
+from costmodel.common.extras import require
+from costmodel.ir.tensor import Shape
+
+#: Default sizes, where a model's config has none.
+_TOKENS, _SAMPLES, _FRAMES, _IMAGE_SIDE, _DETECTOR_SIDE, _FLOW_IMAGE = 128, 16_000, 16, 224, 800, (520, 960)
+
+
+class Example(NamedTuple):
+    dtype: Any
+    #: The first axis is the batch.
+    shape: Shape
+    #: The name of the second axis, where that is a length.
+    length: str = ""
+
+
+class Built(NamedTuple):
+    module: Any
+    #: By the name of the graph's input.
+    examples: dict[str, Example]
+    by_keyword: bool = False
+
+
+def build(library: str, name: str, shapes: Mapping[str, Shape]) -> Built:
+    """`shapes` are the inputs' that were asked for, on which a model's own structure may depend."""
+    try:
+        return {"timm": _timm, "torchvision": _torchvision, "hf": _transformers}[library](name, shapes)
+    except CostModelError:
+        raise
+    except Exception as error:  # A library's constructor may raise anything.
+        cause = f"{type(error).__name__}: {shorten(str(error), 300, placeholder=' ...')}"
+        raise GraphError(f"Cannot build {library}:{name} ({cause}).") from error
+
+
+@contextmanager
+def _without_weights(torch: Any) -> Iterator[None]:
+    """Each parameter moves to the meta device as it is made, before anything is written to it.
+
+    Buffers keep their values, on which a constructor or the forward pass may depend.
+    """
+
+    def on_meta(module: Any, name: str, parameter: Any) -> Any:
+        return (
+            None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        )
+
+    class Uninitialised(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            target, name = (
+                args[0] if args else (kwargs or {}).get("tensor"),
+                getattr(function, "__name__", ""),
+            )
+            if name.endswith("_") and name.startswith(_INITIALISERS) and getattr(target, "is_meta", False):
+                return target
+            return function(*args, **(kwargs or {}))
+
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(on_meta)
+    with hook, torch.random.fork_rng(devices=[]), Uninitialised():
+        yield
+
+
+#: On the meta device these do nothing, slowly.
+_INITIALISERS = (
+    "uniform",
+    "normal",
+    "kaiming",
+    "constant",
+    "erfinv",
+    "mul",
+    "add",
+    "div",
+    "clamp",
+    "fill",
+    "zero",
+)
+
+
+def _image_shape(shapes: Mapping[str, Shape], usual: Shape) -> Shape:
+    given = shapes.get("input", usual)
+    if len(given) != len(usual):
+        raise OptionError(f"shapes: 'input' has the form {usual}, not {given}.")
+    return given
+
+
+def _timm(name: str, shapes: Mapping[str, Shape]) -> Built:
+    timm, torch = require("timm", "models"), require("torch", "torch")
+    architecture, _, tag = name.partition(".")
+    if ":" in name or not timm.is_model(architecture):
+        raise GraphError(f"timm has no model {name!r}. {suggest(architecture, timm.list_models())}")
+    if tag and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
+        raise GraphError(f"timm has no model {name!r}. {suggest(name, [architecture, *tagged])}")
+    config = timm.models.get_pretrained_cfg(name)
+    usual = (1, *(config.input_size if config else (3, _IMAGE_SIDE, _IMAGE_SIDE)))
+    shape = _image_shape(shapes, usual)
+    changes: dict[str, Any] = {"in_chans": shape[1]} if shape[1] != usual[1] else {}
+    if shape[2:] != usual[2:] and config and config.fixed_input_size:
+        changes["img_size"] = shape[2] if shape[2] == shape[3] else shape[2:]
+    with _without_weights(torch):
+        module = timm.create_model(name, pretrained=False, **changes)
+    if "input" not in shapes:  # a renamed model has its config only now
+        shape = (1, *module.pretrained_cfg.get("input_size", shape[1:]))
+    return Built(module, {"input": Example(torch.float32, shape)})
+
+
+def _torchvision(name: str, shapes: Mapping[str, Shape]) -> Built:
+    models, torch = require("torchvision.models", "models"), require("torch", "torch")
+    known = [each for each in models.list_models() if not each.startswith("quantized_")]
+    if name not in known:
+        raise GraphError(f"torchvision has no model {name!r} to trace. {suggest(name, known)}")
+    builder = models.get_model_builder(name)
+    task = builder.__module__.split(".")[2]
+    shape = _image_shape(shapes, _usual_input(task, models.get_model_weights(name).DEFAULT.transforms()))
+    options: dict[str, Any] = {"weights": None}
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        options["weights_backbone"] = None
+    if task in ("googlenet", "inception"):
+        options |= {"init_weights": False, "aux_logits": False}
+    elif task == "vision_transformer":
+        options["image_size"] = shape[-1]
+    elif task == "detection" and "input" in shapes and not name.startswith("ssd"):
+        options |= {"min_size": min(shape[2:]), "max_size": max(shape[2:])}
+    with _without_weights(torch):
+        module = builder(**options)
+    names = ("input", "next_input") if task == "optical_flow" else ("input",)
+    return Built(module, dict.fromkeys(names, Example(torch.float32, shape)))
+
+
+def _usual_input(task: str, preprocessing: Any) -> Shape:
+    """As its published weights were evaluated."""
+    if task == "optical_flow":
+        return (1, 3, *_FLOW_IMAGE)
+    side = (
+        getattr(preprocessing, "crop_size", None) or getattr(preprocessing, "resize_size", [_DETECTOR_SIDE])
+    )[0]
+    return (1, 3, _FRAMES, side, side) if task == "video" else (1, 3, side, side)
+
+
+def _transformers(name: str, shapes: Mapping[str, Shape]) -> Built:
+    transformers, torch = require("transformers", "models"), require("torch", "torch")
+    config = _config(transformers, name)
+    classes = [getattr(transformers, each, None) for each in config.architectures or ()]
+    is_model = [isinstance(each, type) and issubclass(each, transformers.PreTrainedModel) for each in classes]
+    if classes and not any(is_model) and hasattr(config, "auto_map"):
+        raise _needs_own_code(name)
+    if not any(is_model) and any(
+        "LMHead" in each or "CausalLM" in each for each in config.architectures or ()
+    ):
+        make = transformers.AutoModelForCausalLM.from_config
+    else:
+        make = (
+            classes[is_model.index(True)]._from_config
+            if any(is_model)
+            else transformers.AutoModel.from_config
+        )
+    # Its larger tensors would not fit in a machine's address space, even untouched.
+    with torch.device("meta"), _without_weights(torch):
+        module = make(config, **({} if any(is_model) else {"trust_remote_code": False}))
+    return Built(module, _transformer_examples(torch, module, name), by_keyword=True)
+
+
+def _needs_own_code(name: str) -> GraphError:
+    return GraphError(
+        f"hf:{name} needs code from its repository, which is never run. "
+        "Build the module yourself, and give it to from_torch."
+    )
+
+
+def _config(transformers: Any, name: str) -> Any:
+    """Only the config is read, or downloaded."""
+    path = os.path.expanduser(name)
+    is_path = (
+        name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(".json") or "\\" in name
+    )
+    if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
+        raise FileError(f"There is no config.json in {path}.")
+    if not os.path.exists(path) and (is_path or not name or os.path.isdir(os.path.dirname(path))):
+        raise FileError(f"There is no folder {path!r}. Give a model's folder, or its name on Hugging Face.")
+    try:
+        data, _ = transformers.PretrainedConfig.get_config_dict(path)
+    except OSError as error:
+        cause = shorten(str(error), 300, placeholder=" ...")
+        raise FileError(f"Cannot read the config of hf:{name}: {cause}") from error
+    kind = data.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        if "auto_map" in data:
+            raise _needs_own_code(name)
+        known = suggest(kind, transformers.CONFIG_MAPPING.keys())
+        raise GraphError(f"hf:{name}: this version of transformers has no model_type {kind!r}. {known}")
+    if data.get("quantization_config"):
+        raise GraphError(
+            f"hf:{name} is a quantised checkpoint, whose layers exist only once it is loaded. "
+            "Use estimate_llm (`costmodel llm`), or the model that it was made from with weight_dtype=."
+        )
+    # A config may name kernels to fetch from the hub, or another repository to take its backbone from.
+    for part in _nested(data):
+        for key in [key for key in part if key.endswith("_implementation") and part[key] != "eager"]:
+            del part[key]
+        if part.get("use_pretrained_backbone"):
+            part["use_pretrained_backbone"] = False
+    return transformers.CONFIG_MAPPING[kind].from_dict(data)
+
+
+def _nested(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield data
+    for value in list(data.values()):
+        if isinstance(value, dict):
+            yield from _nested(value)
+
+
+def _transformer_examples(torch: Any, module: Any, name: str) -> dict[str, Example]:
+    """Its main input; both of a model that compares texts with images; and a decoder's tokens."""
+    config, parameters = module.config, inspect.signature(module.forward).parameters
+    wanted = (
+        [module.main_input_name] if isinstance(module.main_input_name, str) else [*module.main_input_name]
+    )
+    if hasattr(module, "get_text_features"):
+        wanted = [each for each in ("input_ids", "pixel_values", "input_features") if each in parameters]
+    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters:
+        wanted.append("decoder_input_ids")
+    parts = [getattr(config, f"{part}_config", None) for part in ("vision", "audio", "text")]
+    parts += [config, getattr(config, "encoder", None)]
+
+    def setting(*keys: str, usual: Any) -> Any:
+        found = (getattr(part, key, None) for key in keys for part in parts)
+        return next((value for value in found if isinstance(value, int | list | tuple) and value), usual)
+
+    examples = {}
+    for each in wanted:
+        if each.endswith("input_ids"):
+            tokens = min(_TOKENS, setting("max_position_embeddings", usual=_TOKENS))
+            examples[each] = Example(torch.int64, (1, tokens), each.replace("input_ids", "seq"))
+        elif each.startswith("pixel_values"):
+            side = setting(
+                "image_size", usual=_DETECTOR_SIDE if hasattr(config, "num_queries") else _IMAGE_SIDE
+            )
+            frames = setting("num_frames", "frames_per_clip", usual=None)
+            image = setting("num_channels", usual=3), *((side, side) if isinstance(side, int) else side)
+            examples[each] = Example(module.dtype, (1, frames, *image) if frames else (1, *image))
+        elif each == "input_features" and (positions := setting("max_source_positions", usual=0)):
+            examples[each] = Example(module.dtype, (1, setting("num_mel_bins", usual=80), 2 * positions))
+        elif each == "input_values" and (bins := setting("num_mel_bins", usual=0)):
+            examples[each] = Example(module.dtype, (1, setting("max_length", usual=1024), bins))
+        elif each == "input_values":
+            examples[each] = Example(module.dtype, (1, _SAMPLES), "samples")
+        else:
+            raise GraphError(
+                f"hf:{name} takes {each!r}, whose shape its config does not tell. "
+                "Build the module yourself, and give it to from_torch with an example."
+            )
+    return examples
