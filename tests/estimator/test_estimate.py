@@ -103,7 +103,7 @@ def test_a_rules_bad_answer_names_the_node(answer):
 
 
 def test_the_users_own_time_model():
-    est = estimate(mlp(4), ROUND, op_estimator=lambda cost, device: (cost.macs, 2.0))
+    est = estimate(mlp(4), ROUND, runtime="plain", op_estimator=lambda cost, device: (cost.macs, 2.0))
     assert list(est.kernels["time_s"]) == [512, 2]
     with pytest.raises(CostModelError, match="op_estimator"):
         estimate(mlp(4), ROUND, op_estimator=lambda cost, device: (-1, 0))

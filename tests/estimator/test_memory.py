@@ -28,7 +28,7 @@ def test_operands_and_results_are_live_together():
 def test_the_last_reader_of_a_temporary_runs_in_place():
     g = layers(256, 1024)
     g.op("relu", "Relu", "mm0")
-    est = estimate(g, ROUND)
+    est = estimate(g, ROUND, runtime="plain")
     assert activations(est) == 5 * KIB
     assert list(est.kernels["buffer_id"]) == [0, 0]
 
@@ -36,8 +36,8 @@ def test_the_last_reader_of_a_temporary_runs_in_place():
 def test_a_tensor_that_is_needed_later_is_not_overwritten():
     g = layers(256, 1024)
     g.op("sum", "Add", g.op("relu", "Relu", "mm0"), "mm0")
-    assert activations(estimate(g, ROUND)) == 8 * KIB
-    assert activations(estimate(g, ROUND, outputs=["mm0", "relu"])) == 8 * KIB
+    assert activations(estimate(g, ROUND, runtime="plain")) == 8 * KIB
+    assert activations(estimate(g, ROUND, runtime="plain", outputs=["mm0", "relu"])) == 8 * KIB
 
 
 def test_an_input_is_not_overwritten():
@@ -50,7 +50,7 @@ def test_a_view_takes_nothing_and_keeps_its_source_alive():
     g = layers(256, 1024)
     g.op("view", "Flatten", "mm0")
     g.op("sum", "Add", g.op("relu", "Relu", "mm0"), "view")
-    est = estimate(g, ROUND)
+    est = estimate(g, ROUND, runtime="plain")
     assert activations(est) == 8 * KIB
     assert est.nodes.loc["view", "bytes"] == 0
 

@@ -33,7 +33,7 @@ def test_old_files_list_their_initializers_as_inputs():
 
 def test_nodes_may_be_out_of_order_and_names_may_collide():
     nodes = [node("Relu", "h", "y", "x"), node("MatMul", "x,w", "h", "x"), node("Neg", "y", "z", "x_2")]
-    est = estimate(model(nodes, [X], ["z"], [W]), ROUND, batch=2)
+    est = estimate(model(nodes, [X], ["z"], [W]), ROUND, batch=2, runtime="plain")
     assert list(est.kernels["op"]) == ["MatMul", "Relu", "Neg"]
     assert est.nodes.index.is_unique
 

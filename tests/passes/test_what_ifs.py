@@ -55,7 +55,7 @@ def test_a_what_if_changes_no_count_and_no_name(device, runtime):
     ("dtype", "tflops"), [(None, 0.01), ("tf32", 0.02), ("float16", 0.04), ("int8", 0.08)]
 )
 def test_a_product_runs_at_its_type_s_peak(dtype, tflops):
-    kernels = costmodel.estimate(layer(), CHIP, dtype=dtype).kernels
+    kernels = costmodel.estimate(layer(), CHIP, dtype=dtype, runtime="plain").kernels
     assert kernels[kernels["op"] == "MatMul"]["time_s"].item() == pytest.approx(2 * M * K * N / tflops / 1e12)
 
 
@@ -91,7 +91,8 @@ def test_eight_bits_are_for_products_alone(device, usual, dtype, narrow):
 def test_readers_share_a_quantised_copy():
     g = layer()
     g.op("other", "MatMul", "x", g.weight("v", K, N))
-    assert list(costmodel.estimate(g, CHIP, dtype="int8").kernels["op"]).count("QuantizeLinear") == 1
+    kernels = costmodel.estimate(g, CHIP, dtype="int8", runtime="plain").kernels
+    assert list(kernels["op"]).count("QuantizeLinear") == 1
 
 
 def test_a_quantised_model_is_not_quantised_again():
