@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from costmodel.ir.node import Node as Node
     from costmodel.ir.work import OpCost as OpCost
     from costmodel.measuring.api import measure as measure
+    from costmodel.passes.training.options import Training as Training
     from costmodel.planning.generation import LlmEstimate as LlmEstimate
     from costmodel.planning.generation import estimate_llm as estimate_llm
     from costmodel.planning.largest_batch import LargestBatch as LargestBatch
@@ -54,6 +55,7 @@ _HOMES = {
     "Profile": "profiles.profile",
     "ReadyQueue": "schedule.scheduler",
     "Task": "schedule.scheduler",
+    "Training": "passes.training.options",
     "calibrate": "calibration.api",
     "compare": "profiles.side_by_side",
     "device": "hardware.catalog",

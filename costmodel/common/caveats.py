@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 class Reason(StrEnum):
     NO_RULE = "no rule"
+    NO_GRADIENT_RULE = "no gradient rule"
     UNBOUND_DIMENSION = "unbound dimension"
     DATA_DEPENDENT_SIZE = "size depends on data"
     UNKNOWN_SHAPE = "unknown shape"

@@ -37,6 +37,8 @@ def interval_s(run: Run) -> tuple[float, float] | None:
 
 def _is_validated(run: Run) -> bool:
     setup, latency_s = run.setups[0], run.latency_s
+    if run.step:
+        return False
     if len(run.setups) > 1 or any(c.reason in GUESSED_SIZES for found in run.caveats.values() for c in found):
         return False
     if setup.device.kind == "gpu" and run.time_by_bound().get("launch", 0.0) > _MOST_LAUNCH_SHARE * latency_s:

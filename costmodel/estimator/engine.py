@@ -11,7 +11,7 @@ from typing import Unpack
 
 from costmodel.binding.conflicts import bound_program
 from costmodel.common.cache import Cache
-from costmodel.common.errors import InaccurateError
+from costmodel.common.errors import InaccurateError, OptionError
 from costmodel.estimator.distributed.layout import Layout, layout_of
 from costmodel.estimator.lowering import Lowered, lower
 from costmodel.estimator.options import Options, Settings, read_options
@@ -21,6 +21,7 @@ from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup, Timer
 from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.estimator.tasks import timed
+from costmodel.estimator.training import Batches, StepFacts, split_batch, training_program
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.frontends.networkx_reader import LastRead
 from costmodel.hardware import catalog
@@ -62,7 +63,9 @@ class Estimator:
         layout = layout_of(self._target, settings.parallel, settings.placement is not None)
         with _collector_paused():
             checked = self._read(graph)
-            if layout:
+            if settings.training:
+                run = self._train(checked, settings, costing, layout)
+            elif layout:
                 run = self._run_in_parallel(checked, settings, costing, layout)
             else:
                 run = self._run_as_placed(checked, settings, costing)
@@ -102,6 +105,39 @@ class Estimator:
         )
         return replace(self._run(checked, own, layout.stages(), setups, setups), stored=whole)
 
+    def _train(
+        self, checked: CheckedGraph, settings: Settings, costing: Costing, layout: Layout | None
+    ) -> Run:
+        device = self._target
+        if isinstance(device, Cluster) or layout:
+            raise OptionError("training= takes one device.")
+        assert settings.training
+        setup = DeviceSetup(device.name, device, settings, costing, self._cache)
+        batches = split_batch(checked, settings.bindings, settings.training)
+        bound = self._bind(checked, replace(settings, bindings=batches.bindings), costing)
+        return self._run_step(checked, bound, setup, batches)
+
+    def _run_step(
+        self,
+        checked: CheckedGraph,
+        bound: Program,
+        setup: DeviceSetup,
+        batches: Batches,
+        between: Pass | None = None,
+        after: Pass | None = None,
+    ) -> Run:
+        """One device's optimiser step, from a program that is bound at one micro-batch."""
+        settings = setup.settings
+        types = (settings.dtype, settings.weight_dtype, setup.device.kind)
+        program, trained = self._cache.stage(
+            ("train", bound, setup.runtime, settings.training, batches.count, *types, between, after),
+            lambda: training_program(bound, setup, batches.count, between, after),
+            lambda made: len(made[0].steps),
+        )
+        run = self._scheduled(checked, bound, program, None, [setup], [setup])
+        run.step = StepFacts(batches, trained)
+        return run
+
     def _run(
         self,
         checked: CheckedGraph,
@@ -110,7 +146,17 @@ class Estimator:
         setups: Sequence[DeviceSetup],
         used: Sequence[DeviceSetup],
     ) -> Run:
-        program = self._transform(bound, used)
+        return self._scheduled(checked, bound, self._transform(bound, used), cluster, setups, used)
+
+    def _scheduled(
+        self,
+        checked: CheckedGraph,
+        bound: Program,
+        program: Program,
+        cluster: Cluster | None,
+        setups: Sequence[DeviceSetup],
+        used: Sequence[DeviceSetup],
+    ) -> Run:
         lowered = self._lower(checked, program, cluster, setups, used)
         timers = list(map(Timer, setups, lowered.weight_bytes))
         tasks = timed(lowered, setups, timers)
@@ -219,7 +265,9 @@ def _result(run: Run, settings: Settings) -> Estimate:
         weight_dtype=settings.weight_dtype,
         layout=settings.layout,
         threads=next((setup.threads for setup in setups if setup.threads), None),
-        dims=dict(run.program.dims),
+        dims=run.step.batches.whole(run.program.dims) if run.step else dict(run.program.dims),
+        training=settings.training,
+        micro_batches=run.step.batches.count if run.step else None,
         cuda_graph=any(launched) if launched else None,
         host_cpu=(host.name or host.slowness) if host else None,
         parallel=layout.parallel if layout else None,

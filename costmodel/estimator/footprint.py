@@ -7,12 +7,14 @@ from math import inf
 
 from costmodel.estimator.lowering import HOST_MEMORY, Kernel, Lowered
 from costmodel.estimator.weights import enlarged_constants
-from costmodel.ir.step import Value
+from costmodel.ir.step import Role, Value
 from costmodel.ir.work import Kind
 from costmodel.schedule.caching_allocator import cached_bytes
 from costmodel.schedule.liveness import Buffer, Moment, Peak, PoolUse, peak_of, pool
 
 _BEGINNING = 0
+#: Where no kernel makes such a value, it stays from one training step to the next.
+_OF_TRAINING = (Role.GRADIENT, Role.STATE)
 
 
 class Footprint:
@@ -79,6 +81,8 @@ class Footprint:
                     kernel.device, Buffer(value.name, value.tensor.bytes, start, end)
                 )
             holders[value] = held
+            if value.role in _OF_TRAINING:
+                held.role = value.role
             held.unmet_reads += self._reads[value]
             self.result_buffers.setdefault(kernel, held)
         for buffer in operands:
@@ -107,6 +111,8 @@ class Footprint:
             born = _BEGINNING if value in self._inputs else start
             dies = self._end if value in self._inputs and self._allocators[device] else start
             buffer = Buffer(value.name, value.tensor.bytes, born, dies, temporary=False)
+            if value.role in _OF_TRAINING:
+                buffer.born, buffer.dies, buffer.role = _BEGINNING, self._end, value.role
             self._unmade[value, device] = self._allocate(device, buffer)
         return self._unmade.get((value, device))
 

@@ -82,7 +82,10 @@ def lower(
     host_links: Mapping[int, Link],
 ) -> Lowered:
     linker = _Linker(program, [setup.name for setup in setups], cluster, placement.homes, host_links)
-    for device, steps, kept in _regions(program, placement.steps):
+    trains = setups[0].settings.training is not None
+    # A backward kernel reads what a forward one left, strides and all, so a training step is one region.
+    regions = [(0, _running(program), program.kept)] if trains else _regions(program, placement.steps)
+    for device, steps, kept in regions:
         linker.add(_kernel_steps(program, steps, kept, setups[device]), device, setups[device])
     weight_bytes = weight_bytes_by_device(program, len(setups), placement.steps, placement.homes)
     return Lowered(
@@ -108,14 +111,17 @@ def _kernel_steps(program: Program, steps: list[Step], kept: set[Value], setup: 
     return region.steps
 
 
+def _running(program: Program) -> list[Step]:
+    return [step for step in program.steps if not step.folded]
+
+
 def _regions(program: Program, placed: Mapping[Step, int]) -> list[tuple[int, list[Step], set[Value]]]:
     """The steps that may fuse, with their device and the values needed outside, in an order to run in.
 
     A step's stage counts the borders on the way to it: another device, a loop's edge, a control dependency.
     Steps of one stage cannot lead to each other through another region, so fusing them makes no cycle.
     """
-    steps = [step for step in program.steps if not step.folded]
-    kept = program.kept.copy()
+    steps, kept = _running(program), program.kept.copy()
     if not placed and not any(step.after or step.repeats != 1 or step.conflicted for step in steps):
         return [(0, steps, kept)] if steps else []
     keys: dict[Value | None, tuple[int, int, int, bool]] = {}
@@ -153,7 +159,8 @@ class _Linker:
     def add(self, steps: list[Step], device: int, setup: DeviceSetup) -> None:
         makers, kernels, work_of = self._makers, self._kernels, setup.target.work
         may_transfer = self._cluster is not None or bool(self._host_links)
-        first, previous = True, 0
+        # Autograd's order decides what is alive, so a training step's kernels run as they are issued.
+        first, previous, in_order = True, 0, setup.settings.training is not None
         # Equal layers share one Work, and its identity is far quicker to hash than its fields.
         costs: dict[tuple[int, bool], tuple[int, Work]] = {}
         for step in steps:
@@ -170,7 +177,7 @@ class _Linker:
                     needs += [makers[value] for value in source.after if value in makers]
                 if source.priority < priority:
                     priority = source.priority
-            if step.inserted and not needs and not first:
+            if not first and (in_order or (step.inserted and not needs)):
                 # A weight's cast is ready from the start, but a runtime makes it only when it gets there.
                 needs.append(previous)
             key = (id(work), step.elided)

@@ -16,6 +16,7 @@ from costmodel.hardware.parallel import Parallel
 from costmodel.ir.tensor import Array, Shape
 from costmodel.ir.work import UserRule
 from costmodel.passes.precision import DTYPES, WEIGHT_DTYPES
+from costmodel.passes.training.options import Training
 from costmodel.runtimes.registry import RUNTIME_NAMES
 from costmodel.schedule.policies import POLICIES
 from costmodel.schedule.scheduler import ReadyQueue
@@ -44,6 +45,7 @@ class Options(TypedDict, total=False):
     policy: str | Callable[[], ReadyQueue] | None
     placement: Mapping[Any, str] | Literal["auto"] | None
     parallel: Parallel | None
+    training: Training | bool | None
     rules: Mapping[str, UserRule] | None
     op_estimator: OpEstimator | None
     strict: bool
@@ -65,6 +67,7 @@ class Settings:
     new_queue: Callable[[], ReadyQueue]
     placement: Mapping[str, str] | Literal["auto"] | None
     parallel: Parallel | None
+    training: Training | None
     rules: Mapping[str, UserRule]
     op_estimator: OpEstimator | None
     strict: bool
@@ -93,6 +96,7 @@ def read_options(options: Mapping[str, Any]) -> Settings:
         new_queue=_policy(given("policy")),
         placement=_placement(given("placement")),
         parallel=_parallel(given("parallel")),
+        training=_training(given("training")),
         rules=_mapping("rules", given("rules"), _function),
         op_estimator=None if op_estimator is None else _function("op_estimator", op_estimator),
         strict=bool(_switch("strict", given("strict"))),
@@ -130,6 +134,14 @@ def _switch(option: str, value: object) -> bool | None:
 def _parallel(given: object) -> Parallel | None:
     if not isinstance(given, Parallel | None):
         raise OptionError(f"parallel must be a Parallel, such as Parallel(tp=2), not {given!r:.60}.")
+    return given
+
+
+def _training(given: object) -> Training | None:
+    if isinstance(given, bool | np.bool_):
+        return Training() if given else None
+    if not isinstance(given, Training | None):
+        raise OptionError(f"training must be True or a Training, such as Training('sgd'), not {given!r:.60}.")
     return given
 
 

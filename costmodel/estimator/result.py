@@ -16,6 +16,7 @@ from costmodel.estimator.fallback import FallbackRow
 from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.estimator.run import Run
 from costmodel.hardware.parallel import Parallel
+from costmodel.passes.training.options import Training
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,6 +33,8 @@ _TABLES: dict[str, tuple[Any, Callable[[Run], Iterable[Any]]]] = {
     "buffers": (result_rows.BufferRow, Run.buffer_rows),
     "fallbacks": (FallbackRow, Run.fallback_rows),
 }
+#: Those that only a training step has.
+_OF_TRAINING = ("time_by_phase_s", "memory_by_kind_bytes", "mfu", "samples_per_s", "trained_parameters")
 #: Figures that are worked out on first use, and saved.
 _FIGURES = (
     *(
@@ -46,12 +49,14 @@ _FIGURES = (
         "fits",
     ),
     *("bottleneck", "time_by_bound_s", "inaccurate_share", "inaccurate_nodes", "critical_path"),
+    *_OF_TRAINING,
     *("critical_path_s", "edges", "reserved_memory_bytes", "tf32", "host_wait_s", "runs_per_s"),
 )
 #: What a report may lack, as the first ones did.
 _OPTIONAL = dict.fromkeys(
     ("parallel", "cuda_graph", "reserved_memory_bytes", "tf32", "host_cpu", "host_wait_s", "runs_per_s")
 )
+_OPTIONAL |= dict.fromkeys(("training", "micro_batches", *_OF_TRAINING))
 #: A driver's version, or another program on the device, moves the limit by about this much.
 _NEAR_THE_LIMIT = 0.05
 
@@ -76,6 +81,10 @@ class Estimate(KernelTables, Reported):
     dims: dict[str, int]
     #: None: the run was not laid out over identical devices.
     parallel: Parallel | None
+    #: None, here and in every figure of a training step: it is inference.
+    training: Training | None = None
+    #: How many forward and backward passes a device makes in one step.
+    micro_batches: int | None = None
     #: None in one read from a file, which comes with everything worked out.
     _scheduled: Run | None = None
     _rows: dict[str, list[Any]] = field(default_factory=dict)
@@ -175,6 +184,30 @@ class Estimate(KernelTables, Reported):
         return self._run.time_by_bound()
 
     @cached_property
+    def time_by_phase_s(self) -> dict[str, float] | None:
+        """They add up to the latency."""
+        return self._run.time_by_phase() if self.training else None
+
+    @cached_property
+    def memory_by_kind_bytes(self) -> dict[str, int] | None:
+        """They add up to the peak."""
+        return self._run.memory_by_kind() if self.training else None
+
+    @cached_property
+    def mfu(self) -> float | None:
+        """The products of the forward and backward passes, over what the devices could do at their peak."""
+        return self._run.mfu if self.training else None
+
+    @cached_property
+    def samples_per_s(self) -> float | None:
+        step = self._run.step
+        return step.batches.samples / self.latency_s if step and step.batches.samples else None
+
+    @cached_property
+    def trained_parameters(self) -> int | None:
+        return self._run.step.trained_parameters if self._run.step else None
+
+    @cached_property
     def bottleneck(self) -> str:
         """What bounds the most time: "compute", "memory", "launch" or "transfer"; "none" if nothing runs."""
         return next(iter(self.time_by_bound_s), "none")
@@ -260,6 +293,7 @@ class Estimate(KernelTables, Reported):
         names = [entry.name for entry in fields(self) if not entry.name.startswith("_")]
         data = {name: _listed(getattr(self, name)) for name in (*names, *_FIGURES)}
         data["parallel"] = self.parallel and asdict(self.parallel)
+        data["training"] = self.training and self.training.to_dict()
         return data | {table: [_listed(row._asdict()) for row in self.rows(table)] for table in _TABLES}
 
     @classmethod
@@ -268,13 +302,13 @@ class Estimate(KernelTables, Reported):
         names = [entry.name for entry in fields(cls) if not entry.name.startswith("_")]
         data = {**_OPTIONAL, "fallbacks": [], **data}
         data["parallel"] = data["parallel"] and Parallel(**data["parallel"])
+        data["training"] = data["training"] and Training(**data["training"])
         restored = cls(**{name: _tupled(data[name]) for name in names})
         vars(restored).update({name: data[name] for name in _FIGURES}, edges=list(_tupled(data["edges"])))
         vars(restored).update(interval_s=_tupled(data["interval_s"]), notes=_tupled(data["notes"]))
         for table, (row_type, _) in _TABLES.items():
-            restored._rows[table] = [
-                row_type(*(_tupled(row[column]) for column in row_type._fields)) for row in data[table]
-            ]
+            rows = [{**row_type._field_defaults, **row} for row in data[table]]
+            restored._rows[table] = [row_type(*(_tupled(row[c]) for c in row_type._fields)) for row in rows]
         return restored
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -71,6 +71,8 @@ class KernelRow(NamedTuple):
     dilations: Shape
     #: The pool's block that holds its first result; None where that is not pooled.
     buffer_id: int | None
+    #: In a training step also "backward", "recompute" or "optimizer".
+    phase: str = "forward"
 
 
 class TensorRow(NamedTuple):
@@ -123,6 +125,8 @@ class BufferRow(NamedTuple):
     end_s: float
     buffer_id: int | None
     live_at_peak: bool
+    #: In a training step also "gradients" or "optimizer".
+    kind: str = "activations"
 
 
 class CaveatRow(NamedTuple):

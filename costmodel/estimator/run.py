@@ -8,7 +8,7 @@ from math import inf
 
 from costmodel.common.cache import Cache
 from costmodel.common.caveats import Caveat
-from costmodel.estimator import attribution
+from costmodel.estimator import attribution, training
 from costmodel.estimator.attribution import Charge
 from costmodel.estimator.fallback import FallbackRow, refused_by
 from costmodel.estimator.footprint import Footprint
@@ -48,6 +48,8 @@ class Run:
     order: Sequence[KernelTask]
     cluster: Cluster | None
     cache: Cache
+    #: None: it is inference.
+    step: training.StepFacts | None = None
 
     def __post_init__(self) -> None:
         self.program, self.work = self.lowered.program, self.setups[0].target.work
@@ -122,6 +124,21 @@ class Run:
         for task in self.order:
             times_s[task.timing.bound] = times_s.get(task.timing.bound, 0.0) + task.duration_s
         return {bound: s for bound, s in sorted(times_s.items(), key=lambda item: -item[1]) if s}
+
+    def time_by_phase(self) -> dict[str, float]:
+        return training.time_by_phase(self.order, self.latency_s)
+
+    def memory_by_kind(self) -> dict[str, int]:
+        """At the peak."""
+        footprint = self._footprint
+        return training.memory_by_kind(
+            self.lowered.weight_bytes[0], footprint.buffers[0], footprint.peaks[0].moment
+        )
+
+    @property
+    def mfu(self) -> float:
+        peak_flops = training.peak_flops_per_s(self.order, self.setups[0]) * self.latency_s
+        return 2 * training.model_macs(self.program, self.work) / peak_flops if peak_flops else 0.0
 
     def edges(self) -> list[tuple[str, str]]:
         sources = {value: name for name, value in self.program.sources.items()}
@@ -208,6 +225,7 @@ class Run:
                 self._modules[kernel.steps[0].name],
                 *_window(task),
                 buffer.block if buffer else None,
+                kernel.steps[0].phase.value,
             )
 
     def fallback_rows(self) -> Iterator[FallbackRow]:
@@ -281,7 +299,8 @@ class Run:
             peak = top.moment
             for b in buffers:
                 life_s = time_s(b.born), time_s(b.dies)
-                yield BufferRow(b.tensor, device, b.bytes, *life_s, b.block, b.born <= peak <= b.dies)
+                is_live, kind = b.born <= peak <= b.dies, training.KIND_OF_ROLE[b.role]
+                yield BufferRow(b.tensor, device, b.bytes, *life_s, b.block, is_live, kind)
 
     def caveat_rows(self) -> Iterator[CaveatRow]:
         reached: dict[Caveat, list[str]] = {}

@@ -39,7 +39,9 @@ class DeviceSetup:
         #: Of the job in which it stands for one rank.
         self.layout = layout
         self.device, self.settings, self.cache = device, settings, cache
-        self.runtime = runtime_named(settings.runtime or default_runtime(device))
+        self.runtime = runtime_named(
+            settings.runtime or ("pytorch" if settings.training else default_runtime(device))
+        )
         #: Only a GPU with a host that launches its kernels has such graphs.
         self.cuda_graph = bool(settings.cuda_graph and device.kind == "gpu" and self.runtime.host)
         self.host = Host(replays=True) if self.cuda_graph else self.runtime.host

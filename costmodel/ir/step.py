@@ -21,12 +21,17 @@ class Role(Enum):
     #: A shape, an index or a setting: nothing trains it, and what follows from it is known before the run.
     CONSTANT = auto()
     PARAMETER = auto()
+    #: A parameter's, once it is complete.
     GRADIENT = auto()
+    #: An optimiser's.
+    STATE = auto()
 
 
 class Phase(StrEnum):
     FORWARD = auto()
     BACKWARD = auto()
+    RECOMPUTE = auto()
+    OPTIMIZER = auto()
 
 
 class Sharding(NamedTuple):

@@ -98,6 +98,8 @@ class Trait(StrEnum):
     SORT = auto()
     #: Written by a compiler for these shapes and strides.
     GENERATED = auto()
+    #: Fused attention's backward pass; the gradient of a convolution's filters. Each has the forward sizes.
+    BACKWARD = auto()
     #: Runs on the calling thread alone.
     SERIAL = auto()
     #: An all-reduce in which the ranks read each other's memory, where their links allow it.

@@ -5,15 +5,10 @@ from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from costmodel.common.caveats import Caveat, Reason
 from costmodel.ir.node import Node
-from costmodel.ir.step import Role, Value
-from costmodel.ir.stored_tensors import known_tensor
 from costmodel.ir.tensor import BITS, Shape, Tensor, tensor
 from costmodel.ir.work import Kind, Trait, Work
-from costmodel.ops.rules import Emit
 
 
 class Ops(NamedTuple):
@@ -205,19 +200,3 @@ def carried_state(node: Node, shape: Shape) -> Tensor:
         return tensor(past.dtype, past.shape)
     window = node.attrs.get("state_window", 0)
     return tensor(node.input(0).dtype, (window, *shape) if window else shape)
-
-
-def summed_to(emit: Emit, gradient: Value, operand: Value) -> Value:
-    """The gradient of an operand that was broadcast is summed over the axes that it was stretched along."""
-    shape, own = gradient.tensor.shape, operand.tensor.shape
-    aligned = (1,) * (len(shape) - len(own)) + own
-    if axes := tuple(axis for axis, size in enumerate(aligned) if size != shape[axis]):
-        gradient = emit("ReduceSum", gradient, axes=axes, keepdims=1)
-    return reshaped(emit, gradient, own)
-
-
-def reshaped(emit: Emit, value: Value, shape: Shape) -> Value:
-    if value.tensor.shape == shape:
-        return value
-    sizes = Value("shape", known_tensor("int64", np.array(shape, "int64")), (), Role.CONSTANT)
-    return emit("Reshape", value, sizes, allowzero=1)

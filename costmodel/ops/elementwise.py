@@ -5,7 +5,6 @@ from typing import Any
 
 from costmodel.common.caveats import Caveat
 from costmodel.ir.node import Node
-from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import Shape, Tensor, tensor
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import (
@@ -18,14 +17,13 @@ from costmodel.ops.counting import (
     contrib,
     first_only,
     same_shape,
-    summed_to,
     traits_where,
     unless_known,
     work,
 )
 from costmodel.ops.movement import view
 from costmodel.ops.onnx_reference import infer_with_onnx
-from costmodel.ops.rules import Emit, gradient, rule, shape_rule
+from costmodel.ops.rules import rule, shape_rule
 
 _SIMPLE = (
     "Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Equal Floor Greater GreaterOrEqual "
@@ -132,17 +130,6 @@ def clip(node: Node) -> Work:
     """The bounds are settings, whether they come as attributes or as operands."""
     source = node.input(0)
     return mapping(node, ACTIVATIONS["Clip"], [source], partial=first_only(node, source.bytes))
-
-
-@gradient("Add")
-def add_gradient(emit: Emit, step: Step, slot: int, of_result: Value) -> Value:
-    return summed_to(emit, of_result, step.input(slot))
-
-
-@gradient("Relu")
-def relu_gradient(emit: Emit, step: Step, slot: int, of_result: Value) -> Value:
-    """It is masked by the result, so the operand need not be kept. A Mul does the same work."""
-    return emit("Mul", of_result, step.output)
 
 
 @rule("Where")

@@ -5,7 +5,6 @@ from math import prod
 from typing import Any
 
 from costmodel.ir.node import Node
-from costmodel.ir.step import Step, Value
 from costmodel.ir.tensor import NAMES, Shape, Tensor, tensor
 from costmodel.ir.work import Gemm, Kind, Trait, Work
 from costmodel.ops.counting import (
@@ -19,14 +18,12 @@ from costmodel.ops.counting import (
     contrib,
     fused_activation,
     product_types,
-    reshaped,
     rough,
     same_shape,
-    summed_to,
     traits_where,
     work,
 )
-from costmodel.ops.rules import Emit, gradient, rule, shape_rule
+from costmodel.ops.rules import rule, shape_rule
 
 _INT8: dict[str, Any] = {"dtype": "int8", "weight_dtype": None}
 
@@ -115,23 +112,6 @@ def matmul(node: Node) -> Work:
         return _product(node, node.input(1), partial={2: 0})
     scaled_bias = node.optional(2) is not None and node.attrs.get("beta", 1) != 1
     return _product(node, node.input(1), node.optional(2), Ops(int(scaled_bias)))
-
-
-@gradient("MatMul")
-def matmul_gradient(emit: Emit, step: Step, slot: int, of_result: Value) -> Value:
-    """A product with the other operand. A matrix that the batch shares gets one tall product."""
-    left, right = step.input(0), step.input(1)
-    if slot == 0:
-        return summed_to(emit, emit("MatMul", of_result, _turned(emit, right)), left)
-    if len(right.tensor.shape) == 2:
-        rows = prod(left.tensor.shape[:-1])
-        left, of_result = (reshaped(emit, v, (rows, v.tensor.shape[-1])) for v in (left, of_result))
-    return summed_to(emit, emit("MatMul", _turned(emit, left), of_result), right)
-
-
-def _turned(emit: Emit, matrix: Value) -> Value:
-    *batch, rows, columns = range(len(matrix.tensor.shape))
-    return emit("Transpose", matrix, perm=(*batch, columns, rows))
 
 
 @rule("com.microsoft.GemmFastGelu")

@@ -180,7 +180,11 @@ def _is_sized_by_input(program: Program, value: Value) -> bool:
 
 
 def count_parameters(program: Program) -> int:
-    """Logical weight elements, each stored tensor once, followed through the steps that are folded."""
+    return sum(parameters_of(program).values())
+
+
+def parameters_of(program: Program) -> dict[Value, int]:
+    """The logical weight elements of each stored tensor, followed through the steps that are folded."""
     buffers = _buffer_uses(program)
     used: dict[Value, Fraction | int] = {}
     for step in reversed(program.steps):
@@ -192,5 +196,5 @@ def count_parameters(program: Program) -> int:
                 continue
             if _is_weight(step, position, value):
                 used[value] = max(used.get(value, 0), unpacked * _unpacking(step, position, value))
-    stored = {value for value in program.weights if value in used and not _is_sized_by_input(program, value)}
-    return sum(int(value.tensor.size * used[value]) for value in stored)
+    stored = [value for value in program.weights if value in used and not _is_sized_by_input(program, value)]
+    return {value: int(value.tensor.size * used[value]) for value in stored}

@@ -1,6 +1,6 @@
 """The tables of work, shape and gradient rules, and the decorators that fill them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from costmodel.ir.node import Node
@@ -47,19 +47,62 @@ def shape_correction(*ops: str) -> Callable[[ShapeCorrection], ShapeCorrection]:
 
 
 class Emit(Protocol):
-    """Adds a step to the backward pass, and returns its result."""
+    """What a gradient rule builds the backward pass with."""
 
-    def __call__(self, op: str, *operands: Value, **attrs: Any) -> Value: ...
+    #: PyTorch's CPU kernels keep other tensors than its CUDA kernels.
+    on_cpu: bool
+
+    @property
+    def forward_work(self) -> Work:
+        """Of the step that is being differentiated."""
+
+    def __call__(
+        self, op: str, *operands: Value | None, like: Value | Tensor | None = None, **attrs: Any
+    ) -> Value:
+        """Add a step, whose result has the type and shape of `like`, or else the inferred ones."""
+
+    def several(
+        self, op: str, operands: Sequence[Value | None], likes: Sequence[Value | Tensor], **attrs: Any
+    ) -> Sequence[Value]:
+        """Add a step with several results."""
+
+    def once(self, op: str, *operands: Value | None, like: Value | Tensor) -> Value:
+        """Add a step that all the operands' gradients share."""
+
+    def saved(self, name: str, like: Tensor) -> Value:
+        """A further result of the forward step, which it writes only for the backward pass."""
+
+    def is_weight(self, value: Value) -> bool: ...
+
+    def guessed(self, slot: int, of_result: Value) -> Value:
+        """An operand's gradient where no rule gives it. It is marked."""
 
 
-#: From a step, one of its operand slots and the gradient of its result, to the gradient of that operand.
-#: What it reads of the step stays alive until then.
-GradientRule = Callable[[Emit, Step, int, Value], Value]
-GRADIENT_RULES: dict[str, GradientRule] = {}
+#: From a step, one of its operand slots and the gradient of its first result, to the gradient of that
+#: operand; None where it has none. What the rule reads of the step stays alive until then.
+GradientRule = Callable[[Emit, Step, int, Value], Value | None]
+#: The same for all the slots that need a gradient, from the gradients of all the results that have one.
+#: None: it cannot tell.
+JointRule = Callable[[Emit, Step, Sequence[int], Sequence[Value | None]], Mapping[int, Value | None] | None]
+GRADIENT_RULES: dict[str, JointRule] = {}
+
+
+def joint_gradient(*qualified_ops: str) -> Callable[[JointRule], JointRule]:
+    return _registering(GRADIENT_RULES, "gradient", qualified_ops)
 
 
 def gradient(*qualified_ops: str) -> Callable[[GradientRule], GradientRule]:
-    return _registering(GRADIENT_RULES, "gradient", qualified_ops)
+    def register(of_one: GradientRule) -> GradientRule:
+        @joint_gradient(*qualified_ops)
+        def of_each(
+            emit: Emit, step: Step, slots: Sequence[int], of_results: Sequence[Value | None]
+        ) -> Mapping[int, Value | None] | None:
+            first = of_results[0]
+            return first and {slot: of_one(emit, step, slot, first) for slot in slots}
+
+        return of_one
+
+    return register
 
 
 def _registering(table: dict[str, AnyRule], kind: str, ops: Sequence[str]) -> Callable[[AnyRule], AnyRule]:

@@ -11,10 +11,12 @@ from costmodel.ir.program import Program
 from costmodel.ir.work import Conv, Kind, Trait, Work
 from costmodel.passes.composites import is_decomposed_sdpa
 from costmodel.passes.spellings import einsum_as_matmul
+from costmodel.passes.training.options import Trainer
 from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import Style
 from costmodel.runtimes.gpu.fusion import can_generate, fuse_kernels, joins_generated, work_of
 from costmodel.runtimes.gpu.layout import lay_out
+from costmodel.runtimes.gpu.trained_calls import recognise_calls
 from costmodel.runtimes.runtime import Allocator, Runtime, Target, cannot_run, gpu_only_notes, needs_cuda
 from costmodel.timing.model import Evidence, Host
 
@@ -86,7 +88,9 @@ EAGER = Runtime(
     # torch.backends.cudnn.allow_tf32 is on, and torch.backends.cuda.matmul.allow_tf32 off.
     tf32=frozenset({Kind.CONV, Kind.RECURRENT}),
     host=Host(issue_share=1.0, interprets=True),
-    allocator=Allocator(slack=None, overwriting=frozenset()),
+    # Autograd sums the parts of a gradient in place.
+    allocator=Allocator(slack=None, overwriting=frozenset({"Accumulate"})),
+    trainer=Trainer(recognise_calls),
     evidence={"gpu": Evidence.MODELS},
     missing_kernel=_missing_kernel,
     notes=partial(gpu_only_notes, "pytorch"),

@@ -13,6 +13,7 @@ _HOMES = {
     "onnxruntime": "onnxruntime.pipeline:ONNXRUNTIME",
     "pytorch": "pytorch:EAGER",
     "pytorch-compile": "pytorch:COMPILED",
+    "megatron": "megatron:MEGATRON",
     "tensorrt": "tensorrt:TENSORRT",
 }
 RUNTIME_NAMES = tuple(_HOMES)

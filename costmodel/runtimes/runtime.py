@@ -12,6 +12,7 @@ from costmodel.ir.program import Pass, Program
 from costmodel.ir.step import Step
 from costmodel.ir.work import Kind, Work
 from costmodel.passes.folding import fold_weights
+from costmodel.passes.training.options import Trainer
 from costmodel.timing.model import Evidence, Host
 
 Capabilities = TypeVar("Capabilities", bound=Hashable)
@@ -73,6 +74,8 @@ class Runtime(Generic[Capabilities]):
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     #: Why it could not build a kernel that we can price.
     missing_kernel: Callable[[Node, Work, Device], Caveat | None] = lambda node, work, device: None
+    #: None: it only runs inference.
+    trainer: Trainer | None = None
     #: What the summary should say of it on a device, such as that it is not validated.
     notes: Callable[[Device], tuple[str, ...]] = lambda device: ()
 
@@ -81,7 +84,7 @@ class Runtime(Generic[Capabilities]):
 
 
 #: One kernel a node, and no memory of its own: the graph as written.
-PLAIN = Runtime("plain", None, lambda device: None)
+PLAIN = Runtime("plain", None, lambda device: None, trainer=Trainer())
 
 
 def gpu_only_notes(name: str, device: Device) -> tuple[str, ...]:

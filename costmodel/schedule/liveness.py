@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from costmodel.ir.step import Role
+
 #: A place among the schedule's starts and ends, in the order of their times.
 Moment = int
 
@@ -25,6 +27,8 @@ class Buffer:
     unmet_reads: int = 0
     #: The pool's block, once `pool` has run.
     block: int | None = None
+    #: GRADIENT or STATE once it holds such a value.
+    role: Role = Role.ACTIVATION
 
 
 class Peak(NamedTuple):

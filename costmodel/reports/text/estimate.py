@@ -12,6 +12,7 @@ from costmodel.reports.units import count, percent, plural, printable, seconds, 
 
 if TYPE_CHECKING:
     from costmodel.estimator.result_rows import MemoryRow
+    from costmodel.passes.training.options import Training
     from costmodel.planning.generation import LlmEstimate
     from costmodel.profiles.comparison import Side
 
@@ -63,6 +64,7 @@ def conditions(estimate: Estimate | Side) -> str:
         estimate.runtime,
         _launching(estimate) if isinstance(estimate, Estimate) else None,
         _host(estimate) if isinstance(estimate, Estimate) else None,
+        _trained_how(estimate.training) if isinstance(estimate, Estimate) and estimate.training else None,
         estimate.dtype,
         _tf32(estimate) if isinstance(estimate, Estimate) else None,
         estimate.weight_dtype and f"{estimate.weight_dtype} weights",
@@ -71,6 +73,29 @@ def conditions(estimate: Estimate | Side) -> str:
         *(f"{name}={dimension}" for name, dimension in estimate.dims.items()),
     ]
     return ", ".join(filter(None, parts))
+
+
+def _trained_how(training: Training) -> str:
+    parts = [
+        "training without an optimiser"
+        if training.optimizer == "none"
+        else f"training with {training.optimizer}",
+        training.recompute != "none" and f"{training.recompute} recomputation",
+        training.lora_rank and f"LoRA of rank {training.lora_rank}",
+        training.micro_batch and f"micro-batches of {training.micro_batch}",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def phases(estimate: Estimate) -> str:
+    """Empty for inference."""
+    times_s = estimate.time_by_phase_s or {}
+    return ", ".join(f"{phase} {seconds(time_s)}" for phase, time_s in times_s.items() if time_s)
+
+
+def training_rate(estimate: Estimate) -> str:
+    rate = f"{estimate.samples_per_s:,.1f} samples a second, " if estimate.samples_per_s else ""
+    return f"{rate}MFU {percent(estimate.mfu or 0.0)}"
 
 
 def _launching(estimate: Estimate) -> str | None:
@@ -120,7 +145,14 @@ def host_wait(estimate: Estimate) -> str:
     return f"the GPU waits {seconds(waiting_s)} for kernels to be launched; no operator's time includes that"
 
 
-def memory_parts(device: MemoryRow) -> str:
+def memory_parts(device: MemoryRow, estimate: Estimate | None = None) -> str:
+    """A training step's `estimate` tells the kinds apart on its fullest device."""
+    if estimate and estimate.memory_by_kind_bytes:
+        if device.peak_bytes != estimate.peak_memory_bytes:
+            return f"{size(device.weight_bytes)} weights + {size(device.activation_bytes)} others"
+        return " + ".join(
+            f"{size(held)} {kind}" for kind, held in estimate.memory_by_kind_bytes.items() if held
+        )
     return f"{size(device.weight_bytes)} weights + {size(device.activation_bytes)} activations"
 
 
@@ -154,19 +186,23 @@ def _answer(estimate: Estimate) -> Iterator[str]:
     yield f"{title(estimate)} ({conditions(estimate)})"
     doubt = ", with inaccurate nodes" if estimate.inaccurate_nodes else ""
     yield f"  Latency      {_latency(estimate)}{doubt}"
+    if estimate.training:
+        yield f"  Phases       {phases(estimate)}"
+        yield f"  Rate         {training_rate(estimate)}"
     yield f"  Bottleneck   {bounds(estimate)}"
     if waiting := host_wait(estimate):
         yield f"  Host         {waiting}"
     devices = estimate.rows("memory")
     for index, device in enumerate(devices):
         label, name = "" if index else "Peak memory", f"{device.name}: " * (len(devices) > 1)
-        peak = f"{size(device.peak_bytes)} ({memory_parts(device)})"
+        peak = f"{size(device.peak_bytes)} ({memory_parts(device, estimate)})"
         yield f"  {label:<13}{name}{peak}; {memory_verdict(estimate, device)}"
     if reserved := reserved_memory(estimate):
         yield f"  Reserved     {reserved}, with the allocator's slack"
+    trained = f", {count(estimate.trained_parameters)} trained" if estimate.trained_parameters else ""
     yield (
         f"  Work         {count(estimate.macs)} MACs, {count(estimate.flops)} FLOPs, "
-        f"{count(estimate.parameters)} parameters"
+        f"{count(estimate.parameters)} parameters{trained}"
     )
     if len(lanes := estimate.rows("lanes")) > 1:
         yield f"  Busy         {', '.join(f'{lane.name} {percent(lane.utilisation)}' for lane in lanes)}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from costmodel.ir.program import Program
-from costmodel.ir.step import PINNED, Step, Value
+from costmodel.ir.step import PINNED, Phase, Step, Value
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.fusion import fuse
 from costmodel.runtimes.runtime import Target
@@ -115,7 +115,9 @@ class _Fusion:
         read = step.inputs[:1] if step.elided else step.inputs
         feeding = {group for value in read if (group := self._group_of.get(value)) and group.is_open}
         roomy = [group for group in feeding if len(group.members) < _MOST_MEMBERS]
-        able = [group for group in roomy if step.elided or self._joins(group, step)]
+        # Each phase of a training step is compiled apart, and the optimiser is not compiled.
+        alike = [group for group in roomy if group.main.phase is step.phase is not Phase.OPTIMIZER]
+        able = [group for group in alike if step.elided or self._joins(group, step)]
         if not able:
             return Group([step], step, position)
         group, *others = sorted(able, key=lambda group: (can_generate(group.main), -group.position))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from costmodel.ir.program import Program
-from costmodel.ir.step import Step, Value
+from costmodel.ir.step import Phase, Step, Value
 from costmodel.ir.tensor import tensor
 from costmodel.ir.work import Kind, Work
 from costmodel.runtimes.gpu.dispatch import Dispatch, Operand, Style, dispatch
@@ -16,6 +16,7 @@ def lay_out(program: Program, target: Target[Any], style: Style) -> None:
     dispatched = target.memo.setdefault(style, {})
     #: Absent: as it came into the region.
     strides: dict[Value | None, Strides] = {}
+    copies: dict[Value, Value] = {}
     for step in program.steps:
         key = (step.node, step.work, *map(strides.get, step.inputs))
         found: Dispatch = dispatched.get(key) or dispatched.setdefault(
@@ -26,7 +27,12 @@ def lay_out(program: Program, target: Target[Any], style: Style) -> None:
         if step.inserted and step.outputs:
             step.name = step.output.name
         for slot, copy in found.copies:
-            _copy_operand(program, step, slot, copy)
+            source = step.input(slot)
+            if step.phase is Phase.BACKWARD and source in copies:
+                # Autograd saves the copy that the forward kernel read.
+                program.set_input(step, slot, copies[source])
+            else:
+                copies[source] = _copy_operand(program, step, slot, copy)
         if found.bias:
             _add_bias_apart(program, step, found.bias)
 
@@ -48,11 +54,12 @@ def _dispatch(step: Step, work: Work, known: dict[Value | None, Strides], style:
     return found._replace(strides=found.strides or tuple(contiguous(v.tensor.shape) for v in step.outputs))
 
 
-def _copy_operand(program: Program, reader: Step, slot: int, work: Work) -> None:
+def _copy_operand(program: Program, reader: Step, slot: int, work: Work) -> Value:
     source, name = reader.input(slot), f"{reader.name} copy of operand {slot}"
     copy = Value(name, tensor(source.tensor.dtype, source.tensor.shape))
     program.add(reader, "Copy", name, [source], [copy]).work = work
     program.set_input(reader, slot, copy)
+    return copy
 
 
 def _add_bias_apart(program: Program, whole: Step, work: Work) -> None:

@@ -1,9 +1,11 @@
 """From a kernel's work to the launches that carry it out, on any card with the same cores."""
 
+from functools import partial
 from math import prod
 
 from costmodel.ir.work import Attention, Conv, Kind, Trait, Work
 from costmodel.timing.gpu.attention import AttentionKernel, attention_algorithms, unfused_steps
+from costmodel.timing.gpu.backward import backward_launches
 from costmodel.timing.gpu.card import Cores, element_bytes
 from costmodel.timing.gpu.conv import dense_algorithms, depthwise, is_depthwise, layout_change
 from costmodel.timing.gpu.gemm import ShapelessGemm, tiled_gemm
@@ -19,6 +21,8 @@ def plan(work: Work, cores: Cores, kernel: AttentionKernel | None = None) -> Pla
     total_bytes = work.bytes
     if work.kind is Kind.VIEW or not (total_bytes or work.flops):
         return []
+    if Trait.BACKWARD in work.traits:
+        return backward_launches(work, partial(plan, cores=cores, kernel=kernel))
     traffic = float(max(total_bytes - work.weight_bytes, 0)), float(work.weight_bytes)
     if Trait.OPAQUE in work.traits:
         return [(Launch((ShapelessGemm(work.flops),), *traffic, multiplies=True), 1)]

@@ -1,0 +1,61 @@
+"""Making each call that an exporter spelled out one operator, so that it gets the gradient of that call."""
+
+from typing import Any
+
+from costmodel.ir.patterns import Match
+from costmodel.ir.program import Program
+from costmodel.ir.step import Value, derived, made_constant
+from costmodel.ops.fusion import operands_of
+from costmodel.passes.composites import is_decomposed_sdpa
+from costmodel.runtimes.gpu.calls import find_calls
+
+#: An operator, its operands and its attributes.
+_Call = tuple[str, list[Value | None], dict[str, Any]]
+_OF_ONE_OPERAND = {
+    "Gelu": "Gelu",
+    "Silu": "Swish",
+    "Mish": "Mish",
+    "HardSwish": "HardSwish",
+    "Rsqrt": "costmodel.Rsqrt",
+}
+
+
+def recognise_calls(program: Program) -> None:
+    for name, found in list(find_calls(program, is_decomposed_sdpa)):
+        if not any(step.folded for step in found.steps) and (call := _as_one_operator(program, name, found)):
+            program.fuse(found.led_by("main"), *call, outputs=found.steps[-1].outputs)
+
+
+def _as_one_operator(program: Program, name: str, found: Match) -> _Call | None:
+    """None where its parts already have the call's gradient, as a product and its bias do."""
+    if name in _OF_ONE_OPERAND:
+        return _OF_ONE_OPERAND[name], [found.values["x"]], {}
+    if name == "LayerNormalization":
+        return _layer_norm(found)
+    if name == "GroupNormalization":
+        weights = [v for step in found.steps[-2:] for v in step.inputs if v and v.tensor.constant]
+        groups = found.values["main"].tensor.shape[1]
+        return name, [found.values["x"], *weights], {"num_groups": groups}
+    return _attention(program, found) if name == "Attention" else None
+
+
+def _layer_norm(found: Match) -> _Call | None:
+    source, means = found.values["x"], found.values["mean"].tensor.shape
+    shape = source.tensor.shape
+    axis = next((axis for axis, size in enumerate(means) if size != shape[axis]), None)
+    if axis is None or set(means[axis:]) != {1}:
+        return None
+    scale = found.values.get("scale") or made_constant("one", source.tensor.dtype, ())
+    return "LayerNormalization", [source, scale, found.values.get("shift")], {"axis": axis}
+
+
+def _attention(program: Program, found: Match) -> _Call | None:
+    query, turned, value = (found.values[name] for name in ("query", "key", "value"))
+    shapes = [operand.tensor.shape for operand in (query, turned, value)]
+    if {len(shape) for shape in shapes} != {4} or len({shape[:2] for shape in shapes}) > 1:
+        return None
+    (*leading, size, keys), main = shapes[1], found.step("main")
+    key = derived(turned, "keys", (*leading, keys, size))
+    program.add(main, "Transpose", f"{main.name}:keys", [turned], [key], {"perm": (0, 1, 3, 2)}, False)
+    masks = [v for v in operands_of(found.steps) if v not in (query, turned, value) and v.tensor.size > 1]
+    return "Attention", [query, key, value, *masks[:1]], {}
