@@ -24,11 +24,15 @@ if TYPE_CHECKING:
     from costmodel.ir.work import OpCost as OpCost
     from costmodel.measuring.api import measure as measure
     from costmodel.passes.training.options import Training as Training
+    from costmodel.planning.advice.result import Advice as Advice
+    from costmodel.planning.advice.search import advise as advise
     from costmodel.planning.generation import LlmEstimate as LlmEstimate
     from costmodel.planning.generation import estimate_llm as estimate_llm
     from costmodel.planning.largest_batch import LargestBatch as LargestBatch
     from costmodel.planning.largest_batch import max_batch as max_batch
     from costmodel.planning.sweeping import sweep as sweep
+    from costmodel.profiles.budget import Budget as Budget
+    from costmodel.profiles.budget import check_budget as check_budget
     from costmodel.profiles.comparison import Comparison as Comparison
     from costmodel.profiles.profile import Profile as Profile
     from costmodel.profiles.readers import read_profile as read_profile
@@ -42,6 +46,8 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that a command pays only for what it needs.
 _HOMES = {
+    "Advice": "planning.advice.result",
+    "Budget": "profiles.budget",
     "Cluster": "hardware.cluster",
     "Comparison": "profiles.comparison",
     "Device": "hardware.spec",
@@ -56,7 +62,9 @@ _HOMES = {
     "ReadyQueue": "schedule.scheduler",
     "Task": "schedule.scheduler",
     "Training": "passes.training.options",
+    "advise": "planning.advice.search",
     "calibrate": "calibration.api",
+    "check_budget": "profiles.budget",
     "compare": "profiles.side_by_side",
     "device": "hardware.catalog",
     "devices": "hardware.catalog",

@@ -2,7 +2,7 @@
 
 import typer
 
-from costmodel.cli import compare, devices, estimate, measure, serving, sweep
+from costmodel.cli import advise, compare, devices, estimate, measure, serving, sweep
 from costmodel.cli.guard import GuardedCommand
 
 app = typer.Typer(
@@ -13,6 +13,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("estimate")(estimate.estimate_command)
+app.command("advise")(advise.command)
 app.command("devices")(devices.devices_command)
 app.command("calibrate")(devices.calibrate_command)
 app.command("fit")(devices.fit_command)

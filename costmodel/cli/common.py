@@ -41,6 +41,16 @@ HostCpu = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(help="CPU threads.")]
 Layout = Annotated[str | None, typer.Option(help="channels_last, for convolutions on a GPU.")]
+Edits = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--edit",
+        help="Price a changed model: resize=OLD,NEW, fuse_attention, cancel_transposes or avoid_copies=NODE.",
+    ),
+]
+IncludeTransfers = Annotated[
+    bool, typer.Option("--include-transfers", help="Count copying inputs and outputs.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Reports = Annotated[
     list[str] | None, typer.Option("--report", help="Write a file; its suffix picks the format. Repeatable.")
@@ -64,6 +74,23 @@ def binding_options(
         "shapes": {name: parse_shape(text) for name, text in assignments("--shape", shapes).items()},
         "values": {name: _parse_value(text) for name, text in assignments("--value", values).items()},
     }
+
+
+def parse_edits(texts: list[str] | None) -> dict[str, Any] | None:
+    edits: dict[str, Any] = {}
+    for text in texts or ():
+        name, _, value = text.partition("=")
+        name = name.strip().replace("-", "_")
+        if name == "resize":
+            if len(sizes := re.split("[,:]", value)) != 2:
+                raise OptionError(f"--edit resize takes two sizes, as in resize=1001,1008, not {value!r}.")
+            old, new = (whole_number("--edit resize", size) for size in sizes)
+            edits.setdefault(name, {})[old] = new
+        elif value.lower() in ("", "true") or edits.get(name) is True:
+            edits[name] = True
+        else:
+            edits.setdefault(name, []).append(value)
+    return edits or None
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """The commands that print one result: `costmodel estimate`, `llm` and `report`."""
 
 import json
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from costmodel.cli import common
+from costmodel.cli import budget, common
 from costmodel.common.errors import OptionError
 
 
@@ -29,10 +30,14 @@ def estimate_command(
     policy: Annotated[
         str | None, typer.Option(help="first-ready, fifo, lifo, priority or composite.")
     ] = None,
-    include_transfers: Annotated[
-        bool, typer.Option("--include-transfers", help="Count copying inputs and outputs.")
-    ] = False,
+    edits: common.Edits = None,
+    include_transfers: common.IncludeTransfers = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail where a node would be inaccurate.")] = False,
+    max_latency_s: budget.MaxLatency = None,
+    max_memory_gib: budget.MaxMemory = None,
+    require_fit: budget.RequireFit = False,
+    baseline: budget.Baseline = None,
+    max_slowdown: budget.MaxSlowdown = None,
     tables: common.Tables = None,
     ops: common.Ops = None,
     sort: common.Sort = None,
@@ -44,9 +49,9 @@ def estimate_command(
     """Predict a model's latency, bottleneck and memory on a device."""
     from costmodel.estimator.engine import estimate
 
-    result = estimate(
-        model,
-        device,
+    estimated = partial(
+        estimate,
+        device=device,
         **common.binding_options(batch, dims, shapes, values),
         outputs=outputs or None,
         dtype=dtype,
@@ -57,11 +62,19 @@ def estimate_command(
         threads=threads,
         layout=layout,
         policy=policy,
+        edits=common.parse_edits(edits),
         include_transfers=include_transfers,
         strict=strict,
     )
+    text_of = partial(
+        common.with_tables, as_json=as_json, tables=tables, ops=ops, sort=sort, depth=depth, top=top
+    )
+    limits = budget.Limits(max_latency_s, max_memory_gib, require_fit, baseline, max_slowdown)
+    if limits.are_given:
+        return budget.enforce(limits, estimated, model, text_of, as_json, reports)
+    result = estimated(model)
     with common.then_written(result, reports):
-        print(common.with_tables(result, as_json, tables, ops, sort, depth, top))
+        print(text_of(result))
 
 
 def llm_command(

@@ -27,6 +27,7 @@ _REPORTED = {
     "profile": "profile",
     "compare": "comparison",
     "sweep": "sweep",
+    "advise": "advice",
 }
 
 

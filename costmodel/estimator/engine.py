@@ -185,10 +185,15 @@ class Estimator:
         return checked
 
     def _bind(self, checked: CheckedGraph, settings: Settings, costing: Costing) -> Program:
-        return self._cache.stage(
+        bound = self._cache.stage(
             ("bind", checked, settings.bindings.key, costing.key),
             lambda: bound_program(checked, settings.bindings, costing, self._cache.table("shapes")),
             lambda program: len(program.steps),
+        )
+        if (edits := settings.edits) is None:
+            return bound
+        return self._cache.stage(
+            ("edit", bound, edits), lambda: edits.applied(bound, costing), lambda program: len(program.steps)
         )
 
     def _transform(self, bound: Program, used: Sequence[DeviceSetup]) -> Program:
@@ -264,6 +269,7 @@ def _result(run: Run, settings: Settings) -> Estimate:
         dtype=settings.dtype,
         weight_dtype=settings.weight_dtype,
         layout=settings.layout,
+        edits=settings.edits and settings.edits.as_option(),
         threads=next((setup.threads for setup in setups if setup.threads), None),
         dims=run.step.batches.whole(run.program.dims) if run.step else dict(run.program.dims),
         training=settings.training,

@@ -15,6 +15,7 @@ from costmodel.hardware.host_cpu import HostCpu, read_host_cpu
 from costmodel.hardware.parallel import Parallel
 from costmodel.ir.tensor import Array, Shape
 from costmodel.ir.work import UserRule
+from costmodel.passes.edits import Edits, read_edits
 from costmodel.passes.precision import DTYPES, WEIGHT_DTYPES
 from costmodel.passes.training.options import Training
 from costmodel.runtimes.registry import RUNTIME_NAMES
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     shapes: Mapping[str, Sequence[int]] | None
     values: Mapping[str, Any] | None
     outputs: Sequence[Hashable] | None
+    edits: Mapping[str, Any] | None
     dtype: str | None
     weight_dtype: str | None
     threads: int | None
@@ -56,6 +58,7 @@ class Settings:
     """Checked options."""
 
     bindings: Bindings
+    edits: Edits | None
     dtype: str | None
     weight_dtype: str | None
     threads: int | None
@@ -85,6 +88,7 @@ def read_options(options: Mapping[str, Any]) -> Settings:
     op_estimator = given("op_estimator")
     return Settings(
         bindings=read_bindings(options),
+        edits=read_edits(given("edits")),
         dtype=_choice("dtype", _dtype_text(given("dtype")), DTYPES),
         weight_dtype=_choice("weight_dtype", _dtype_text(given("weight_dtype")), WEIGHT_DTYPES),
         threads=None if given("threads") is None else whole("threads", given("threads"), 1),

@@ -54,7 +54,16 @@ _FIGURES = (
 )
 #: What a report may lack, as the first ones did.
 _OPTIONAL = dict.fromkeys(
-    ("parallel", "cuda_graph", "reserved_memory_bytes", "tf32", "host_cpu", "host_wait_s", "runs_per_s")
+    (
+        "parallel",
+        "edits",
+        "cuda_graph",
+        "reserved_memory_bytes",
+        "tf32",
+        "host_cpu",
+        "host_wait_s",
+        "runs_per_s",
+    )
 )
 _OPTIONAL |= dict.fromkeys(("training", "micro_batches", *_OF_TRAINING))
 #: A driver's version, or another program on the device, moves the limit by about this much.
@@ -79,6 +88,8 @@ class Estimate(KernelTables, Reported):
     #: The CPU that launches the kernels, by its name or its number. None: the reference host, or no GPU.
     host_cpu: str | float | None = None
     dims: dict[str, int]
+    #: The changes to the model's structure that were priced, as the option takes them.
+    edits: dict[str, Any] | None = None
     #: None: the run was not laid out over identical devices.
     parallel: Parallel | None
     #: None, here and in every figure of a training step: it is inference.
@@ -102,6 +113,8 @@ class Estimate(KernelTables, Reported):
     def notes(self) -> tuple[str, ...]:
         """What else a reader should know, such as that the device is uncalibrated."""
         found = []
+        if edits := self._run.setups[0].settings.edits:
+            found.append(f"This is not the model as it is, but edited: {', '.join(edits.described())}.")
         if guess := self.guessed_size:
             found.append(f"This rests on a guessed size: {guess.detail}. To settle it: {guess.fix}.")
         if self.near_memory_limit:

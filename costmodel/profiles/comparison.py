@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from math import nan
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from costmodel.common.errors import OptionError
 from costmodel.common.json_tables import from_records, json_ready, to_records, tupled
 from costmodel.common.rendering import Reported, render
-from costmodel.profiles.kernel_matching import LEVELS
+from costmodel.estimator.kernel_tables import NO_MODULE
 from costmodel.profiles.kernel_names import SUBGRAPH_OPS
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 #: Below a femtosecond, what is left of a difference is rounding.
 _DIGITS = 15
+#: How a row may be matched, from the finest to the coarsest.
+LEVELS = {"node": "node", "module": "module", "shape": "op and shape", "op": "op type"}
 _FIGURES = (
     *("kind", "basis", "predicted_s", "measured_s", "gap_s", "error", "speedup", "memory_change_bytes"),
     *("within_interval", "level", "matched_share", "share_by_level", "gap_parts_s"),
@@ -41,6 +44,8 @@ class Side(NamedTuple):
     kernel_sum_s: float
     interval_s: tuple[float, float] | None
     peak_memory_bytes: int | None
+    macs: int | None = None
+    parameters: int | None = None
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -110,7 +115,7 @@ class Comparison(Reported):
 
     @property
     def share_by_level(self) -> dict[str, float]:
-        """The share of the reference's kernel time that was matched by "node", by "shape" and by "op"."""
+        """The share of the reference's kernel time that was matched at each of `LEVELS`."""
         times_s = self.table[self.time_columns[1]]
         # A profiler that counts whole microseconds can give every kernel a time of 0.
         weights = times_s.fillna(0.0) if times_s.sum() else times_s.notna()
@@ -150,11 +155,19 @@ class Comparison(Reported):
         """A row for each operator and set of input shapes, the largest gap first."""
         return self._totals(["op", "input_shapes"]).reset_index()
 
+    def by_module(self) -> pd.DataFrame:
+        """For two estimates: a row a module, with the time of its own nodes, the largest gap first."""
+        if self.kind != "estimates":
+            raise OptionError("Only a comparison of two estimates has modules. Use by_op() or by_shape().")
+        # A report that was saved without modules has none.
+        modules = self.table.reindex(columns=["module"])["module"].fillna("").astype(str)
+        return self._totals([modules.replace("", NO_MODULE)])
+
     def _kernel_rows(self) -> pd.DataFrame:
         """What an If or a Loop takes beyond its body's kernels is time between those."""
         return self.table[~self.table["op"].isin(SUBGRAPH_OPS)]
 
-    def _totals(self, keys: list[str]) -> pd.DataFrame:
+    def _totals(self, keys: list[Any]) -> pd.DataFrame:
         groups = self.table.groupby(keys)
         totals = groups[list(self.time_columns)].sum(min_count=1)
         totals.insert(0, "count", groups.size())

@@ -12,8 +12,6 @@ from costmodel.ir.tensor import Shape
 from costmodel.profiles.kernel_names import SUBGRAPH_OPS, family, stems
 from costmodel.profiles.profile import Profile
 
-#: From the finest to the coarsest.
-LEVELS = ("node", "shape", "op")
 #: Runtimes drop, move and duplicate these, so two kernels can list one without sharing any work.
 _SHIFTING_OPS = frozenset(
     {"Cast", "Dropout", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose"}

@@ -18,6 +18,7 @@ from costmodel.profiles.kernel_matching import (
     measured_entries,
     predicted_entries,
 )
+from costmodel.profiles.node_matching import match_nodes
 from costmodel.profiles.profile import MeasurementWarning, Profile
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ def side_of(result: Estimate | Profile) -> Side:
         kernel_sum_s,
         interval_s,
         peak_bytes,
+        *((result.macs, result.parameters) if isinstance(result, Estimate) else ()),
     )
 
 
@@ -118,19 +120,24 @@ def _total_s(entries: Sequence[Entry]) -> float:
 def _node_table(subject: Estimate, baseline: Estimate) -> pd.DataFrame:
     import pandas as pd
 
-    after, before = ({node.name: node for node in side.rows("nodes")} for side in (subject, baseline))
+    nodes = subject.rows("nodes")
+    names = {node.name for node in nodes}
     rows = [
         (
-            name,
+            node.name + " (baseline)" * (after is None and node.name in names),
             node.op,
-            "node" if name in after and name in before else "",
-            *(side[name].time_s if name in side else nan for side in (after, before)),
-            *(side[name].bound if name in side else "" for side in (after, before)),
+            level,
+            *(side.time_s if side else nan for side in (after, before)),
+            *(side.bound if side else "" for side in (after, before)),
             node.input_shapes,
+            node.module,
+            before.name if before and after and before.name != after.name else "",
         )
-        for name, node in (before | after).items()
+        for after, before, level in match_nodes(nodes, baseline.rows("nodes"))
+        if (node := after or before)
     ]
     columns = ["name", "op", "level", *TIME_COLUMNS["estimates"], "bound", "baseline_bound", "input_shapes"]
+    columns += ["module", "baseline_name"]
     return with_gaps(pd.DataFrame(rows, columns=columns).set_index("name"), "estimates")
 
 

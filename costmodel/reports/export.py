@@ -46,6 +46,10 @@ def check_report(path: PathLike, kind: str | None) -> None:
     check_output(path, {".json": OwnFormat.REPORT, ".pbtxt": OwnFormat.COST_GRAPH}.get(suffix))
 
 
+def is_markdown(path: PathLike) -> bool:
+    return _suffix(path, None) == ".md"
+
+
 def _suffix(path: PathLike, kind: str | None) -> str:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"A report is written to a path, not to {path!r:.60}.")

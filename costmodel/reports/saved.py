@@ -52,6 +52,11 @@ def report_json(result: Result) -> str:
 
 def read_report(path: PathLike) -> Result:
     """What was saved as `.json`: an Estimate, a Profile, a Comparison, a sweep's table, or else a Record."""
+    return read_versioned(path)[0]
+
+
+def read_versioned(path: PathLike) -> tuple[Result, str]:
+    """With the version of costmodel that saved it."""
     data = _parsed(path)
     if not isinstance(data, dict) or not {"format", "report"} <= data.keys():
         raise FileError(
@@ -71,7 +76,7 @@ def read_report(path: PathLike) -> Result:
     except _MISUSE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise FileError(f"{path} is a damaged report ({cause:.200}). Write it again.") from error
-    return result
+    return result, f"{data.get('costmodel_version')!s:.40}"
 
 
 def _parsed(path: PathLike) -> object:

@@ -39,7 +39,7 @@ def page(result: Result) -> str:
     data = {
         "graph": graph_data(result) if isinstance(result, Estimate) else None,
         "charts": [{"data": chart.traces, "layout": chart.layout} for chart in charts],
-        "tables": [_table(title, table, result) for title, table in view.tables.items()],
+        "tables": [_table(title, table, result) for title, table in (view.tables | view.details).items()],
     }
     text: str = environment.from_string(_asset("page.html")).render(
         view=view,

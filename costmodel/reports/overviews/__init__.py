@@ -36,6 +36,8 @@ KINDS = {
         "Comparison", "profile:comparison_overview", "comparison_charts:comparison_charts", restored=True
     ),
     "sweep": Kind("DataFrame", "sweep:sweep_overview", "sweep_charts:sweep_charts", restored=True),
+    "advice": Kind("Advice", "advice:advice_overview"),
+    "budget": Kind("Budget", "changes:budget_overview"),
 }
 _PLAIN = Kind("", "plain:plain_overview")
 

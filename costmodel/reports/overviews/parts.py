@@ -4,7 +4,7 @@ The answer comes first, then what qualifies it, then tables. All text is plain: 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pandas as pd
@@ -27,6 +27,8 @@ class Overview:
     facts: Sequence[Fact]
     notes: Sequence[str] = ()
     #: Shown with the facts, by title.
-    problems: dict[str, pd.DataFrame]
+    problems: dict[str, pd.DataFrame] = field(default_factory=dict)
     #: By title, the most telling first.
-    tables: dict[str, pd.DataFrame]
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    #: Further tables, which only the page has room for.
+    details: dict[str, pd.DataFrame] = field(default_factory=dict)

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from costmodel.profiles.comparison import Comparison, Side
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.side_by_side import side_of
+from costmodel.reports.overviews.changes import diff_overview
 from costmodel.reports.overviews.estimate import shared_tables
 from costmodel.reports.overviews.parts import Fact, Overview
 from costmodel.reports.text import estimate as estimate_text
-from costmodel.reports.text.profile import described
-from costmodel.reports.units import percent, plural, seconds, signed, size
+from costmodel.reports.text.profile import described, matched_levels
+from costmodel.reports.units import plural, seconds, signed, size
 
 #: Lists of names, too long for a cell.
 _LEFT_OUT = ["nodes", "kernels", "reference_kernels"]
-_LEVELS = {"node": "node", "shape": "operator and shape", "op": "operator"}
 
 
 def profile_overview(profile: Profile) -> Overview:
@@ -46,6 +46,8 @@ def _profile_facts(profile: Profile) -> Iterator[Fact]:
 
 
 def comparison_overview(comparison: Comparison) -> Overview:
+    if comparison.kind == "estimates":
+        return diff_overview(comparison)
     rows = comparison.table.drop(columns=_LEFT_OUT, errors="ignore").rename(columns={"level": "matched_by"})
     rows["matched_by"] = rows["matched_by"].replace("", "unmatched")
     guesses = [note for note in comparison.notes if "guessed size" in note]
@@ -83,15 +85,7 @@ def _comparison_facts(comparison: Comparison) -> Iterator[Fact]:
     else:
         speedup = f"{comparison.speedup:.2f}x" if comparison.predicted_s else "unknown"
         yield Fact("Speedup", speedup, f"{signed(seconds(comparison.gap_s))} a run")
-    if subject.peak_memory_bytes is not None and reference.peak_memory_bytes is not None:
-        change = signed(size(subject.peak_memory_bytes - reference.peak_memory_bytes))
-        yield Fact(
-            "Peak memory",
-            change,
-            f"{size(subject.peak_memory_bytes)} against {size(reference.peak_memory_bytes)}",
-        )
-    levels = [f"{percent(share)} by {_LEVELS[level]}" for level, share in comparison.share_by_level.items()]
-    detail = f"of {labels[1].lower()} kernel time" + f": {', '.join(levels)}" * bool(levels)
+    detail = f"of {labels[1].lower()} kernel time: {matched_levels(comparison)}".removesuffix(": ")
     yield Fact("Matched", f"{comparison.matched_share:.1%}", detail, alarm=comparison.matched_share < 0.9)
 
 

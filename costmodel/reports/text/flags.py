@@ -9,7 +9,7 @@ from costmodel.reports.units import printable
 
 #: What `costmodel estimate` calls the options that a fix may name.
 ESTIMATE_FLAGS = {
-    **{f"{name}s": f"--{name}" for name in ("dim", "shape", "value", "output")},
+    **{f"{name}s": f"--{name}" for name in ("dim", "shape", "value", "output", "edit")},
     **{
         name: f"--{name.replace('_', '-')}"
         for name in ("batch", "dtype", "weight_dtype", "runtime", "threads", "layout", "cuda_graph")
@@ -18,7 +18,7 @@ ESTIMATE_FLAGS = {
 }
 
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
-_ENTRY = rf"({_STRING}): (\([^()]*\)|\[[^\[\]]*\]|[\w. -]+)"
+_ENTRY = rf"({_STRING}): (\([^()]*\)|\[[^\[\]]*\]|\{{\d+: \d+\}}|[\w. -]+)"
 #: Not inside a path, a quoted name or a flag's own value, nor the start of something longer.
 _START = r"(?<![^\s(])(?<!--dim )(?<!--shape )(?<!--value )"
 _END = r"(?=[\s:;,)]|\.(?:\s|$)|$)"

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from costmodel.common.units import percent, printable, seconds, signed, size
+from costmodel.profiles.comparison import LEVELS
 from costmodel.profiles.side_by_side import side_of
 from costmodel.reports.cells import grid
+from costmodel.reports.text.changes import module_lines
 from costmodel.reports.text.estimate import conditions
 from costmodel.reports.text.tables import aligned
-from costmodel.reports.units import percent, printable, seconds, size
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 
 _TOP_ROWS = 6
 _LONGEST_NAME = 48
-_LEVELS = {"node": "by node", "shape": "by op and shape", "op": "by op type"}
 
 
 def profile_summary(profile: Profile) -> str:
@@ -36,10 +37,11 @@ def comparison_summary(comparison: Comparison) -> str:
     figures = [*comparison.time_columns, "gap_s", ratio]
     worst = comparison.worst(_TOP_ROWS).reset_index(drop=comparison.kind != "estimates")
     worst["name"] = worst["name"].map(_shortened)
-    worst["matched"] = worst["level"].map(lambda level: _LEVELS.get(level, "no"))
+    worst["matched"] = worst["level"].map(lambda level: f"by {LEVELS[level]}" if level else "no")
     return _text(
         _verdict(comparison),
         _gap(comparison),
+        module_lines(comparison) if comparison.kind == "estimates" else [],
         _table("Largest gaps by operator", comparison.by_op().head(_TOP_ROWS)[["count", *figures]]),
         _table("Largest gaps", worst.loc[worst["gap_s"] != 0, ["name", "op", *figures, "matched"]]),
         _notes(comparison.notes),
@@ -50,6 +52,12 @@ def described(side: Side) -> str:
     """Such as "resnet50 on l4 (tensorrt, float16, batch=8)"."""
     where, how = f" on {side.device_name}" if side.device_name else "", conditions(side)
     return f"{side.name}{where}{f' ({how})' if how else ''}"
+
+
+def matched_levels(comparison: Comparison) -> str:
+    return ", ".join(
+        f"{percent(share)} by {LEVELS[name]}" for name, share in comparison.share_by_level.items()
+    )
 
 
 def _text(*sections: Iterable[str]) -> str:
@@ -94,31 +102,25 @@ def _verdict(comparison: Comparison) -> Iterator[str]:
         where, band = "inside" if comparison.within_interval else "outside", map(seconds, subject.interval_s)
         yield _line("Error", f"{comparison.error:+.1%}; measured {where} the likely {' to '.join(band)}")
     if subject.peak_memory_bytes is not None and reference.peak_memory_bytes is not None:
-        change = _signed(size(subject.peak_memory_bytes - reference.peak_memory_bytes))
+        change = signed(size(subject.peak_memory_bytes - reference.peak_memory_bytes))
         yield _line(
             "Peak memory",
             f"{size(subject.peak_memory_bytes)} against {size(reference.peak_memory_bytes)} ({change})",
         )
-    levels = ", ".join(
-        f"{percent(share)} {_LEVELS[level]}" for level, share in comparison.share_by_level.items()
-    )
+    levels = matched_levels(comparison)
     matched = f"{comparison.matched_share:.1%} of {labels[1].lower()} kernel time"
     yield _line("Matched", f"{matched} ({levels})" if levels else matched)
 
 
 def _gap(comparison: Comparison) -> Iterator[str]:
     if comparison.kind == "prediction":
-        yield f"The gap of {_signed(seconds(comparison.gap_s))}"
+        yield f"The gap of {signed(seconds(comparison.gap_s))}"
         for part, time_s in comparison.gap_parts_s.items():
-            yield f"  {part.replace('_', ' '):<19}{_signed(seconds(time_s)):>10}"
+            yield f"  {part.replace('_', ' '):<19}{signed(seconds(time_s)):>10}"
 
 
 def _table(title: str, table: pd.DataFrame) -> list[str]:
     return [] if table.empty else [title, *(f"  {line}" for line in aligned(grid(table)))]
-
-
-def _signed(amount: str) -> str:
-    return amount if amount.startswith(("-", "0 ")) else f"+{amount}"
 
 
 def _shortened(name: str) -> str:
