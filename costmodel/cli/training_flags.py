@@ -1,0 +1,83 @@
+"""The flags that stand for `training=`, which several commands share."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from costmodel.cli import common
+from costmodel.common.errors import OptionError
+
+if TYPE_CHECKING:
+    from costmodel.passes.training.options import Training
+
+Command = Callable[..., None]
+
+
+def _flag(kind: Any, flag: str, text: str) -> Any:
+    return Annotated[kind | None, typer.Option(flag, help=text, rich_help_panel="Training")]
+
+
+#: By the field of Training that each sets.
+_FLAGS = {
+    "optimizer": _flag(str, "--optimizer", "sgd, adam, adamw (the default), lion or none."),
+    "recompute": _flag(str, "--recompute", "none (the default), selective (attention) or full (each layer)."),
+    "micro_batch": _flag(str, "--micro-batch", "Samples in one pass; gradients are summed over the batch."),
+    "master_weights": _flag(bool, "--master-weights/--no-master-weights", "Float32 copies of 16-bit weights."),
+    "trainable": _flag(list[str], "--trainable", "Train only the parameters that match: head,layers.1?"),
+    "lora_rank": _flag(str, "--lora-rank", "Freeze the model and train adapters of this rank."),
+    "lora_targets": _flag(list[str], "--lora-targets", "The linear layers to adapt: q_proj,v_proj."),
+    "loss": _flag(str, "--loss", "cross-entropy, mean-square or sum."),
+    "fused_optimizer": _flag(bool, "--fused-optimizer/--no-fused-optimizer", "Update in one kernel."),
+    "clip_gradients": _flag(bool, "--clip-gradients/--no-clip-gradients", "Clip by the gradients' norm."),
+    "gradient_dtype": _flag(str, "--gradient-dtype", "Hold gradients in float32, or like the weights."),
+}
+_SWITCH = _flag(bool, "--training", "Estimate a training step. Any other training flag implies it.")
+_NUMBERS, _PATTERNS = ("micro_batch", "lora_rank"), ("trainable", "lora_targets")
+
+
+def with_training_flags(many: bool = False) -> Callable[[Command], Command]:
+    """The flags take the place of a command's `training` parameter, which gets a Training or None.
+
+    With `many`, commas make lists, and it gets a list of every combination.
+    """
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def flagged(**given: Any) -> None:
+            fields = {name: value for name in _FLAGS if (value := given.pop(name)) is not None}
+            found = _trainings(fields) if given.pop("training") or fields else []
+            if len(found) > 1 and not many:
+                raise OptionError("Only 'costmodel sweep' takes a list of training settings.")
+            command(**given, training=found if len(found) > 1 else next(iter(found), None))
+
+        signature = inspect.signature(command, eval_str=True)
+        added = {"training": _SWITCH, **_FLAGS}
+        parameters = [p for p in signature.parameters.values() if p.name != "training"] + [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in added.items()
+        ]
+        flagged.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        flagged.__annotations__ = {p.name: p.annotation for p in parameters}
+        return flagged
+
+    return decorate
+
+
+def _trainings(fields: dict[str, Any]) -> "list[Training]":
+    from costmodel.passes.training.options import Training
+
+    choices: dict[str, list[Any]] = {}
+    for name, given in fields.items():
+        flag = f"--{name.replace('_', '-')}"
+        if name in _PATTERNS:
+            choices[name] = [common.items(flag, given)]
+        elif isinstance(given, str):
+            texts = common.items(flag, [given])
+            choices[name] = [common.whole_number(flag, text) for text in texts] if name in _NUMBERS else [*texts]
+        else:
+            choices[name] = [given]
+    return [Training(**dict(zip(choices, chosen, strict=True))) for chosen in product(*choices.values())]
