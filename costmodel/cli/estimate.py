@@ -2,14 +2,16 @@
 
 import json
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from costmodel.cli import budget, common
+from costmodel.cli.training_flags import with_training_flags
 from costmodel.common.errors import OptionError
 
 
+@with_training_flags()
 def estimate_command(
     model: common.Model,
     device: common.DeviceName,
@@ -45,6 +47,7 @@ def estimate_command(
     top: common.Top = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    training: Any = None,
 ) -> None:
     """Predict a model's latency, bottleneck and memory on a device."""
     from costmodel.estimator.engine import estimate
@@ -65,6 +68,7 @@ def estimate_command(
         edits=common.parse_edits(edits),
         include_transfers=include_transfers,
         strict=strict,
+        training=training,
     )
     text_of = partial(
         common.with_tables, as_json=as_json, tables=tables, ops=ops, sort=sort, depth=depth, top=top

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from costmodel.cli import common
+from costmodel.cli.training_flags import with_training_flags
 from costmodel.common.errors import CostModelError, OptionError
 from costmodel.common.json_tables import to_records
 
@@ -25,6 +26,7 @@ _INTERRUPTED = 130
 Many = list[str] | None
 
 
+@with_training_flags(many=True)
 def command(
     models: Annotated[list[str], typer.Argument(help="ONNX files or zoo names.")],
     devices: Annotated[list[str], typer.Option("--device", "-d", help="Catalog names or spec files: l4,t4.")],
@@ -57,6 +59,7 @@ def command(
     ] = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    training: Any = None,
 ) -> None:
     """Estimate every combination of models, devices and settings. Commas or repeats make a list."""
     from costmodel.planning.sweeping import sweep
@@ -75,6 +78,7 @@ def command(
         "spec": _named("--spec", spec, _spec_values),
         "values": common.binding_options(None, None, None, values)["values"],
         "include_transfers": include_transfers,
+        "training": training,
     }
     options: dict[str, Any] = {name: given for name, given in settings.items() if given}
     options["cuda_graph"] = cuda_graph

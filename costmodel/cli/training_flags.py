@@ -26,7 +26,9 @@ _FLAGS = {
     "optimizer": _flag(str, "--optimizer", "sgd, adam, adamw (the default), lion or none."),
     "recompute": _flag(str, "--recompute", "none (the default), selective (attention) or full (each layer)."),
     "micro_batch": _flag(str, "--micro-batch", "Samples in one pass; gradients are summed over the batch."),
-    "master_weights": _flag(bool, "--master-weights/--no-master-weights", "Float32 copies of 16-bit weights."),
+    "master_weights": _flag(
+        bool, "--master-weights/--no-master-weights", "Float32 copies of 16-bit weights."
+    ),
     "trainable": _flag(list[str], "--trainable", "Train only the parameters that match: head,layers.1?"),
     "lora_rank": _flag(str, "--lora-rank", "Freeze the model and train adapters of this rank."),
     "lora_targets": _flag(list[str], "--lora-targets", "The linear layers to adapt: q_proj,v_proj."),
@@ -77,7 +79,9 @@ def _trainings(fields: dict[str, Any]) -> "list[Training]":
             choices[name] = [common.items(flag, given)]
         elif isinstance(given, str):
             texts = common.items(flag, [given])
-            choices[name] = [common.whole_number(flag, text) for text in texts] if name in _NUMBERS else [*texts]
+            choices[name] = (
+                [common.whole_number(flag, text) for text in texts] if name in _NUMBERS else [*texts]
+            )
         else:
             choices[name] = [given]
     return [Training(**dict(zip(choices, chosen, strict=True))) for chosen in product(*choices.values())]

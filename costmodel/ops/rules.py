@@ -98,7 +98,7 @@ def gradient(*qualified_ops: str) -> Callable[[GradientRule], GradientRule]:
             emit: Emit, step: Step, slots: Sequence[int], of_results: Sequence[Value | None]
         ) -> Mapping[int, Value | None] | None:
             first = of_results[0]
-            return first and {slot: of_one(emit, step, slot, first) for slot in slots}
+            return {slot: of_one(emit, step, slot, first) for slot in slots} if first else None
 
         return of_one
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from math import inf
+from math import inf, lcm
 from numbers import Real
 from typing import Any, Literal, Unpack
 
@@ -78,6 +78,13 @@ def max_batch(
     """
     limit_s = positive_limit("latency_s", latency_s) or inf
     step = whole("step", step, 1)
+    if dim == "batch" and (micro_batch := getattr(options.get("training"), "micro_batch", None)):
+        if latency_s is None:
+            raise OptionError(
+                f"With micro_batch={micro_batch}, memory does not limit the batch. "
+                "Leave it out to find the largest micro-batch, or give latency_s."
+            )
+        step = lcm(step, micro_batch)
     estimator, checked = Estimator(device, **options), checked_graph_of(graph)
     binding = _binding(checked, dim, options)
 

@@ -113,6 +113,8 @@ class Evaluator:
         result = self._estimator(point.device).estimate(self._checked, **point.options)
         batch = self._batch_axes.of_run(point.options, result.dims)
         steering = repr([point.options.get(option) for option in ("values", "outputs")])
+        # Steps that train other parameters do another job.
+        steering += repr(result.trained_parameters)
         return Figures(
             latency_s=result.latency_s,
             peak_memory_bytes=result.peak_memory_bytes,

@@ -23,8 +23,8 @@ def zeros(node: Node) -> Work:
 def copy_into(node: Node) -> Work:
     whole, part = node.input(0), node.input(1)
     row = contiguous_run(whole.shape, part.shape) if len(whole.shape) == len(part.shape) else 0
-    written = {"writes": (part.bytes,), "elements": part.size, "row": row}
-    return work(node, Kind.COPY, partial={0: 0}, traits=[Trait.STRIDED], in_place=True, **written)
+    counted = work(node, Kind.COPY, partial={0: 0}, traits=[Trait.STRIDED], in_place=True)
+    return counted._replace(writes=(part.bytes,), elements=part.size, row=row)
 
 
 @rule(_ADD_INTO)

@@ -79,21 +79,21 @@ def layer(
     emit: Emit, step: Step, slots: Sequence[int], of_results: Sequence[Value | None]
 ) -> Mapping[int, Value]:
     """It keeps its products' results: a recurrence's gates, or what the experts made of each token."""
-    forward, found = emit.forward_work, {}
+    forward, found = emit.forward_work, dict[int, Value]()
     elements = sum(g.m * g.n * g.batch * g.steps for g in forward.gemms)
     inner = tensor(step.output.tensor.dtype, (elements,))
     weights = [value for value in step.inputs[1:] if value and emit.is_weight(value)]
     learnt = [slot for slot in slots if step.inputs[slot] in weights]
     given = [slot for slot in slots if slot not in learnt]
     operands = [*filter(None, of_results), emit.saved("products", inner)]
-    likes = [*(step.input(slot) for slot in given), inner]
+    likes = [*(step.input(slot).tensor for slot in given), inner]
     *parts, of_inner = emit.several(
         "costmodel.LayerBackward", [*operands, *weights], likes, forward=forward, of_right=False
     )
     found.update(zip(given, parts, strict=True))
     if learnt:
         operands = [step.input(0), operands[-1], of_inner]
-        likes = [step.input(slot) for slot in learnt]
+        likes = [step.input(slot).tensor for slot in learnt]
         sums = emit.several("costmodel.LayerBackward", operands, likes, forward=forward, of_right=True)
         found.update(zip(learnt, sums, strict=True))
     return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ _TWO = Value("two", known_tensor("float32", np.array(2.0)), (), Role.CONSTANT)
 def fused_cross_entropy(node: Node) -> Work:
     """The logits are read for the maximum, and again for the exponentials, which are kept in float32."""
     logits = node.input(0)
-    sizes = {"elements": logits.size, "row": logits.shape[-1]}
+    sizes: dict[str, Any] = {"elements": logits.size, "row": logits.shape[-1]}
     return work(node, Kind.SOFTMAX, SOFTMAX.times(logits.size), partial={0: 2 * logits.bytes}, **sizes)
 
 

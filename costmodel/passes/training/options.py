@@ -53,6 +53,25 @@ class Training:
         if self.lora_targets is not None and self.lora_rank is None:
             raise OptionError("lora_targets needs a lora_rank, such as lora_rank=8.")
 
+    def __str__(self) -> str:
+        """The optimiser, and whatever is not left to its default."""
+        parts = [
+            "no optimiser" if self.optimizer == "none" else self.optimizer,
+            self.recompute != "none" and f"{self.recompute} recomputation",
+            self.micro_batch and f"micro-batches of {self.micro_batch}",
+            not self.master_weights and "no master weights",
+            self.trainable and f"only {' '.join(self.trainable)}",
+            self.lora_rank and f"LoRA of rank {self.lora_rank}",
+            self.lora_targets and f"on {' '.join(self.lora_targets)}",
+            self.loss and f"{self.loss} loss",
+            {True: "fused", False: "not fused", None: ""}[self.fused_optimizer],
+            {True: "clipped", False: "not clipped", None: ""}[self.clip_gradients],
+            {"float32": "float32 gradients", "weights": "gradients like the weights"}.get(
+                str(self.gradient_dtype)
+            ),
+        ]
+        return ", ".join(part for part in parts if part and isinstance(part, str))
+
     def to_dict(self) -> dict[str, Any]:
         return {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}
 

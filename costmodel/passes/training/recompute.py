@@ -65,6 +65,6 @@ def recompute(program: Program, segments: Sequence[list[Step]], made_for: Mappin
             twin.outputs = tuple([again[value] for value in step.outputs])
             program.adopt(twin)
         for step in backward:
-            for slot, value in enumerate(step.inputs):
-                if value in again:
-                    program.set_input(step, slot, again[value])
+            for slot, saved in enumerate(step.inputs):
+                if saved in again:
+                    program.set_input(step, slot, again[saved])

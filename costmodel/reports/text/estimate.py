@@ -12,7 +12,6 @@ from costmodel.reports.units import count, percent, plural, printable, seconds, 
 
 if TYPE_CHECKING:
     from costmodel.estimator.result_rows import MemoryRow
-    from costmodel.passes.training.options import Training
     from costmodel.planning.generation import LlmEstimate
     from costmodel.profiles.comparison import Side
 
@@ -64,7 +63,9 @@ def conditions(estimate: Estimate | Side) -> str:
         estimate.runtime,
         _launching(estimate) if isinstance(estimate, Estimate) else None,
         _host(estimate) if isinstance(estimate, Estimate) else None,
-        _trained_how(estimate.training) if isinstance(estimate, Estimate) and estimate.training else None,
+        f"training with {estimate.training}"
+        if isinstance(estimate, Estimate) and estimate.training
+        else None,
         estimate.dtype,
         _tf32(estimate) if isinstance(estimate, Estimate) else None,
         estimate.weight_dtype and f"{estimate.weight_dtype} weights",
@@ -73,18 +74,6 @@ def conditions(estimate: Estimate | Side) -> str:
         *(f"{name}={dimension}" for name, dimension in estimate.dims.items()),
     ]
     return ", ".join(filter(None, parts))
-
-
-def _trained_how(training: Training) -> str:
-    parts = [
-        "training without an optimiser"
-        if training.optimizer == "none"
-        else f"training with {training.optimizer}",
-        training.recompute != "none" and f"{training.recompute} recomputation",
-        training.lora_rank and f"LoRA of rank {training.lora_rank}",
-        training.micro_batch and f"micro-batches of {training.micro_batch}",
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str))
 
 
 def phases(estimate: Estimate) -> str:

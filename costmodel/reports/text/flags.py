@@ -15,6 +15,10 @@ ESTIMATE_FLAGS = {
         for name in ("batch", "dtype", "weight_dtype", "runtime", "threads", "layout", "cuda_graph")
     },
     "host_cpu": "--host-cpu",
+    **{
+        name: f"--{name.replace('_', '-')}"
+        for name in ("trainable", "micro_batch", "lora_rank", "lora_targets")
+    },
 }
 
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
