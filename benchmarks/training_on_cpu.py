@@ -80,7 +80,7 @@ def compared(name, mode):
     elif mode == "LoRA":
         training = Training(lora_rank=RANK, lora_targets=targets)
         adapt(module, targets, RANK)
-    predicted, real = costmodel.estimate(graph, "host", training=training), real_step(module, inputs)
+    predicted, real = costmodel.estimate(graph, "rpi5", training=training), real_step(module, inputs)
     errors = predicted.macs / real.macs - 1, predicted.peak_memory_bytes / real.peak_bytes - 1
     marked = f"  {len(predicted.inaccurate_nodes)} marked" * bool(predicted.inaccurate_nodes)
     sizes = f"{real.macs / 1e9:8.2f} G {errors[0]:+7.2%} {real.peak_bytes / 2**20:8.0f} MiB {errors[1]:+7.2%}"
