@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -25,7 +25,8 @@ MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
 KIND_OF_ROLE = {Role.GRADIENT: "gradients", Role.STATE: "optimizer", Role.ACTIVATION: "activations"}
 
 
-class Batches(NamedTuple):
+@dataclass(frozen=True)
+class Batches:
     #: Of one micro-batch.
     bindings: Bindings
     count: int

@@ -91,6 +91,10 @@ def estimate_llm(
     for option, replacement in _REPLACED.items():
         if options.get(option):
             raise OptionError(f"A language model takes {replacement} in place of {option}.")
+    if options.get("training"):
+        raise OptionError(
+            "Generating text trains nothing. Give training= to estimate(zoo.causal_lm(config))."
+        )
     settings, spec, model = read_options(options), catalog.device(device), read_config(config)
     prompt, generate = whole("prompt", prompt, 1), whole("generate", generate, 1)
     batch, weights = (

@@ -7,12 +7,14 @@ import pytest
 import costmodel
 from costmodel import CostModelError, Training
 from costmodel.cli import main
+from costmodel.estimator.sources import save_graph
 from tests.passes.training.test_step import mlp
 
 
 @pytest.fixture
 def model(tmp_path):
-    return str(costmodel.save_graph(mlp(), tmp_path / "mlp.onnx") or tmp_path / "mlp.onnx")
+    save_graph(mlp(), path := str(tmp_path / "mlp.onnx"))
+    return path
 
 
 def test_each_flag_sets_its_field(model, capsys):

@@ -85,6 +85,8 @@ class BatchLatency(BatchTimes):
     ) -> None:
         if options.get("batch") is not None:
             raise OptionError("batch is what the server varies, so it is no option here. Leave it out.")
+        if options.get("training"):
+            raise OptionError("A server runs inference, so training is no option here. Leave it out.")
         self.device = device
         #: As the caller gave them.
         self.options = options
