@@ -15,13 +15,14 @@ _HOMES = {
     "pytorch-compile": "pytorch:COMPILED",
     "megatron": "megatron:MEGATRON",
     "tensorrt": "tensorrt:TENSORRT",
+    "aot": "accelerator.compiler:AHEAD_OF_TIME",
 }
 RUNTIME_NAMES = tuple(_HOMES)
-_DEFAULTS = {"cpu": "onnxruntime", "gpu": "pytorch"}
+_DEFAULTS = {"cpu": "onnxruntime", "gpu": "pytorch", "accelerator": "aot"}
 
 
 def default_runtime(device: Device) -> str:
-    return _DEFAULTS.get(device.kind, "plain")
+    return _DEFAULTS[device.kind]
 
 
 @cache

@@ -9,6 +9,7 @@ from costmodel.ir.tensor import FLOATS
 from costmodel.passes.composites import QUANTIZE
 from costmodel.passes.folding import fold_and_quantise_weights
 from costmodel.passes.spellings import einsum_as_matmul
+from costmodel.passes.training.options import Trainer
 from costmodel.runtimes.accelerator.integers import narrow_steps, store_narrow
 from costmodel.runtimes.accelerator.on_chip import plan_memory
 from costmodel.runtimes.built_ahead import (
@@ -125,5 +126,6 @@ AHEAD_OF_TIME = Runtime(
     capabilities=_capabilities,
     load=fold_and_quantise_weights,
     host=Host(),
+    trainer=Trainer(),
     notes=_notes,
 )
