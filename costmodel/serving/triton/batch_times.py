@@ -12,6 +12,7 @@ from costmodel.serving.checks import seconds, whole_number
 from costmodel.serving.triton.config import ModelConfig
 
 if TYPE_CHECKING:
+    from costmodel.estimator.result_rows import MemoryRow
     from costmodel.hardware.spec import Device
 
 #: The dims of some of the inputs, by their names in the config. Empty: the sizes that the model was given.
@@ -80,6 +81,10 @@ class BatchTimes(ABC):
 
     def check_fit(self, instances: int, batch_size: int, shapes: Shapes = ()) -> None:
         """Raise if so many instances do not fit in one device's memory."""
+        return None
+
+    def memory_at(self, batch_size: int) -> "MemoryRow | None":
+        """Of one instance. None where the times come from no graph."""
         return None
 
     def conditions(self) -> str:

@@ -219,17 +219,20 @@ def config_of(message: Message, source: str) -> ModelConfig:
 
 
 def _refuse_unmodelled(message: Message) -> None:
+    if message.HasField("ensemble_scheduling") or message.platform == "ensemble":
+        raise ValueError(
+            "ensemble_scheduling (an ensemble) is not modelled as a single model. "
+            "Pass its folder to simulate_ensemble, or to 'costmodel serving ensemble'"
+        )
     unmodelled = {
         "sequence_batching": message.HasField("sequence_batching"),
-        "ensemble_scheduling (an ensemble)": message.HasField("ensemble_scheduling")
-        or message.platform == "ensemble",
         "model_transaction_policy.decoupled": message.model_transaction_policy.decoupled,
         "TRITON_BATCH_STRATEGY_PATH (a custom batcher)": "TRITON_BATCH_STRATEGY_PATH" in message.parameters,
     }
     for feature, is_used in unmodelled.items():
         if is_used:
             raise ValueError(
-                f"{feature} is not modelled. Only single stateless models are, "
+                f"{feature} is not modelled. Only stateless models are, "
                 "with dynamic_batching or with no scheduler"
             )
 

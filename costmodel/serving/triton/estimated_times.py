@@ -167,6 +167,9 @@ class BatchLatency(BatchTimes):
         memory = self._price(batch_size, shapes).memory
         return whole_number("instances", instances) * memory.peak_bytes + memory.reserve_bytes
 
+    def memory_at(self, batch_size: int) -> MemoryRow:
+        return self._price(batch_size).memory
+
     def check_fit(self, instances: int, batch_size: int, shapes: Shapes = ()) -> None:
         needed = self.memory_bytes(batch_size, instances, shapes)
         capacity = self._price(batch_size, shapes).memory.capacity_bytes

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,8 +25,12 @@ _TWO_ON_A_CPU = ("onnxruntime", "tensorflow")
 @dataclass(frozen=True)
 class Placement:
     devices: tuple[int, ...]  # the device of each instance that takes requests
-    most_on_a_device: int  # passive instances too: they take memory
+    loaded: Mapping[int, int]  # the instances on each device, passive ones too: they take memory
     notes: tuple[str, ...]
+
+    @property
+    def most_on_a_device(self) -> int:
+        return max(self.loaded.values())
 
 
 def place_instances(
@@ -59,7 +63,7 @@ def place_instances(
             else "take turns to compute, and only their copies and overheads overlap"
         )
         notes += (f"Instances on one device {sharing}. This sharing is not validated against a real server.",)
-    return Placement(tuple(number for _, number in turns), max(loaded.values()), notes)
+    return Placement(tuple(number for _, number in turns), loaded, notes)
 
 
 def _kind_of(group: InstanceGroup, config: ModelConfig, device: "Device | None") -> str:
@@ -93,7 +97,7 @@ def _check_compute_capability(device: "Device | None", minimum: float) -> tuple[
     return ()
 
 
-class _SharedDevice:
+class SharedDevice:
     """Two copy engines and `lanes` of compute, each serving executions in order of their start."""
 
     def __init__(self, lanes: int) -> None:
@@ -118,10 +122,15 @@ class InstancePool:
         phases: Callable[[list[int], int], BatchTime],
         overhead_s: float,
         ledger: Ledger,
+        shared: dict[int, SharedDevice],
     ) -> None:
-        """`lanes` is None where instances run side by side, as if each had a device of its own."""
-        shared = {number: _SharedDevice(lanes) for number in set(devices)} if lanes else {}
-        self._devices = [shared.get(number) or _SharedDevice(1) for number in devices]
+        """`lanes` is None where instances run side by side, as if each had a device of its own.
+
+        `shared` has the devices that other models use too, and gains this one's.
+        """
+        self._devices = [
+            shared.setdefault(n, SharedDevice(lanes)) if lanes else SharedDevice(1) for n in devices
+        ]
         self._phases = phases
         self._overhead_s = overhead_s
         self._ledger = ledger

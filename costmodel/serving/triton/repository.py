@@ -29,7 +29,7 @@ def read_config(path: PathLike, *, model: str | None = None, version: int | None
         raise OptionError(f"A config is a path or the result of parse_config, not {type(path).__name__}.")
     is_folder = os.path.isdir(path)
     try:
-        file = _config_in(Path(path), model) if is_folder else Path(path)
+        file = config_in(Path(path), model) if is_folder else Path(path)
         config = parse_config(read_text(file), str(file))
         folder = file.absolute().parent
         in_repository = is_folder or (file.name == _CONFIG_NAME and config.message.name in ("", folder.name))
@@ -66,7 +66,7 @@ def model_file(config: ModelConfig, compute_capability: str | None) -> Path:
     )
 
 
-def _config_in(folder: Path, model: str | None) -> Path:
+def config_in(folder: Path, model: str | None) -> Path:
     if (folder / _CONFIG_NAME).exists():
         return folder / _CONFIG_NAME
     configs = {file.parent.name: file for file in sorted(folder.glob(f"*/{_CONFIG_NAME}"))}

@@ -1,19 +1,22 @@
 """The shapes of replayed requests: which may share a batch, and what a batch of them makes the model run.
 
 Triton never pads. Requests whose variable dimensions differ go into separate batches, unless the input
-allows ragged batches: then it joins their elements end to end.
+allows ragged batches: then it joins their elements end to end. Clients may pad, so that more of their
+requests share a shape.
 """
 
 import math
 import re
 from array import array
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
 from costmodel.common.errors import OptionError
-from costmodel.serving.checks import MAX_WHOLE_NUMBER
+from costmodel.serving.checks import MAX_WHOLE_NUMBER, whole_number
 from costmodel.serving.triton.batch_times import BatchTimes, Shapes
 from costmodel.serving.triton.config import ModelConfig, TensorConfig, enum_name
 from costmodel.serving.workloads import Traffic
@@ -23,19 +26,24 @@ Dims = tuple[int, ...]
 _SIZES = re.compile(r"[\[(]?\s*(\d{1,18}(?:\.0)?(?:[\sx×*,]+\d{1,18}(?:\.0)?)*)[\s,]*[\])]?", re.IGNORECASE)  # noqa: RUF001
 #: Each shape takes an estimate. After so many, shapes within a step of each other share one.
 _EXACT_SHAPES, _STEP = 64, 1.05
+_MOST_BUCKETS = 65_536
 
 
 class RequestShapes:
     """`traffic` is the given one, with equal `shape` numbers for requests that may share a batch."""
 
-    def __init__(self, config: ModelConfig, times: BatchTimes, traffic: Traffic) -> None:
-        self.traffic = traffic
+    def __init__(
+        self, config: ModelConfig, times: BatchTimes, traffic: Traffic, buckets: tuple[int, ...] = ()
+    ) -> None:
+        self.traffic, self._given, self._buckets = traffic, traffic, buckets
         self.notes: list[str] = []
         self._config, self._joined = config, times.joined_inputs()
         self._inputs = {tensor.name: tensor for tensor in config.inputs}
         self._is_estimated = bool(times.input_shapes())
         self._label_of = traffic.shape
+        #: As sent, and before the client padded them.
         self._dims_of_label: dict[int, dict[str, Dims]] = {}
+        self._unpadded_of_label: dict[int, dict[str, Dims]] = {}
         self._stand_ins: dict[Shapes, Shapes] = {}
         self._by_bucket: dict[Shapes, Shapes] = {}
         self._ragged = [tensor for tensor in config.inputs if tensor.ragged]
@@ -43,9 +51,47 @@ class RequestShapes:
             self._read_labels()
         #: Whether `of_batch` can be anything but empty.
         self.matter = self._is_estimated and bool(self._joined or any(self._dims_of_label.values()))
+        #: Whether a batch can run on more elements than its requests have.
+        self.pads = any(self._dims_of_label.values()) and bool(buckets or self._ragged)
+        if buckets and self._is_estimated and not self.pads and any(-1 in t.dims for t in config.inputs):
+            self._note("pad_to changes nothing, as the workload gives its requests no lengths.")
 
-    def of_batch(self, requests: Sequence[int]) -> Shapes:
+    def catch_up(self) -> None:
+        """Take in the requests that were sent since, for traffic that is made as the run goes."""
+        for request in range(len(self.traffic.shape), len(self._label_of)):
+            label = self._label_of[request]
+            self.traffic.shape.append(self._groups[label])
+            self.traffic.size.append(max(self._given.size[request], self._leading[label]))
+
+    def labels_of_variable_sizes(self) -> tuple[str, ...]:
+        """Each label as the sizes that vary in its first such input, which fit a model further on too."""
+        labels = list(self._given.shape_labels)
+        for place, dims in self._dims_of_label.items():
+            if name := next(iter(dims), None):
+                sizes = zip(self._inputs[name].dims, dims[name], strict=True)
+                labels[place] = "x".join(str(size) for free, size in sizes if free == -1)
+        return tuple(labels)
+
+    def elements(self, requests: Sequence[int], padded: bool) -> int:
+        """Of a batch's variable inputs: those that the model runs on, or those that the requests had."""
+        known = self._dims_of_label if padded else self._unpadded_of_label
+        total = 0
+        for name, tensor in self._inputs.items():
+            each = [
+                (self.traffic.size[r], d)
+                for r in requests
+                if (d := known.get(self._label_of[r], {}).get(name))
+            ]
+            if padded and tensor.ragged and name not in self._joined:
+                longest = tuple(map(max, zip(*(dims for _, dims in each), strict=True)))
+                each = [(samples, longest) for samples, _ in each]
+            total += sum(samples * math.prod(dims) for samples, dims in each)
+        return total
+
+    def of_batch(self, requests: Sequence[int], padded: bool = True) -> Shapes:
         """The variable inputs of one execution, without the batch; joined and batch inputs whole."""
+        if not padded:
+            return self._without_padding(requests)
         dims = dict(self._dims_of_label.get(self._label_of[requests[0]], {}))
         for tensor in self._ragged:
             if tensor.name in self._joined:
@@ -56,17 +102,43 @@ class RequestShapes:
         stand_in = self._stand_in(tuple(sorted(dims.items())))
         return (*stand_in, *self._batch_inputs(requests)) if self._joined else stand_in
 
+    def _without_padding(self, requests: Sequence[int]) -> Shapes:
+        """A batch runs at its requests' mean sizes, and a joined input at their sum."""
+        dims = dict(self.of_batch(requests))
+        for name in dims:
+            each = [
+                (self.traffic.size[r], self._unpadded_of_label.get(self._label_of[r], {}).get(name))
+                for r in requests
+            ]
+            samples, shapes = [n for n, own in each if own], [own for _, own in each if own]
+            if shapes and name in self._joined:
+                dims[name] = (sum(n * math.prod(own) for n, own in zip(samples, shapes, strict=True)),)
+            elif shapes:
+                dims[name] = tuple(round(size) for size in np.average(shapes, 0, samples).tolist())
+        return tuple(dims.items())
+
+    def _padded(self, name: str, dims: Dims) -> Dims:
+        sizes = list(dims)
+        for axis in (a for a, size in enumerate(self._inputs[name].dims) if size == -1 and self._buckets):
+            if dims[axis] > self._buckets[-1]:
+                longest = self._buckets[-1]
+                raise OptionError(f"A request has length {dims[axis]}, and pad_to ends at {longest}.")
+            sizes[axis] = self._buckets[bisect_left(self._buckets, dims[axis])]
+        return tuple(sizes)
+
     def _read_labels(self) -> None:
         traffic, numbers = self.traffic, dict[object, int]()
         count = len(traffic.shape_labels)
         groups, leading = np.full(count + 1, -1), np.zeros(count + 1, int)  # the last is for blank cells
         for place, label in enumerate(traffic.shape_labels):
             dims, leading[place] = self._read(label)
-            self._dims_of_label[place] = {
-                name: d for name, d in dims.items() if -1 in self._inputs[name].dims
-            }
+            variable = [name for name in dims if -1 in self._inputs[name].dims]
+            self._unpadded_of_label[place] = {name: dims[name] for name in variable}
+            self._dims_of_label[place] = {name: self._padded(name, dims[name]) for name in variable}
+            dims |= self._dims_of_label[place]
             compared = [(name, None if self._inputs[name].ragged else d) for name, d in sorted(dims.items())]
             groups[place] = numbers.setdefault(tuple(compared) if dims else label, len(numbers))
+        self._groups, self._leading = groups.tolist(), leading.tolist()
         labels, sizes = np.asarray(traffic.shape), np.asarray(traffic.size)
         leads = leading[labels]
         # A leading 1 is taken for the shape of one sample.
@@ -176,6 +248,16 @@ class RequestShapes:
     def _note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
+
+
+def checked_buckets(pad_to: int | Iterable[int] | None) -> tuple[int, ...]:
+    if pad_to is None:
+        return ()
+    given = islice(pad_to, _MOST_BUCKETS + 1) if isinstance(pad_to, Iterable) else [pad_to]
+    lengths = [whole_number("Each length of pad_to", length) for length in given]
+    if not 0 < len(lengths) <= _MOST_BUCKETS:
+        raise OptionError(f"pad_to lists from 1 to {_MOST_BUCKETS:,} lengths.")
+    return tuple(sorted(set(lengths)))
 
 
 def with_inputs_of(config: ModelConfig, times: BatchTimes) -> ModelConfig:

@@ -10,7 +10,12 @@ from costmodel.serving.triton.backends import completed, unmodelled_settings
 from costmodel.serving.triton.batch_times import BatchTime, BatchTimes, Doubts, Shapes
 from costmodel.serving.triton.batcher import DynamicBatcher, Unbatched
 from costmodel.serving.triton.config import ModelConfig
-from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY, InstancePool, place_instances
+from costmodel.serving.triton.instances import (
+    OLD_MIN_COMPUTE_CAPABILITY,
+    InstancePool,
+    SharedDevice,
+    place_instances,
+)
 from costmodel.serving.triton.records import Fate, Ledger, Records, records_of
 from costmodel.serving.triton.request_shapes import RequestShapes, with_inputs_of
 from costmodel.serving.workloads import UNIQUE_KEY, Arrivals, Traffic
@@ -30,6 +35,8 @@ class ServerSettings:
     gpus: int | None = None
     min_compute_capability: float = OLD_MIN_COMPUTE_CAPABILITY
     auto_complete: bool = True
+    #: The lengths to which clients pad, ascending.
+    pad_to: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("execution_overhead_s", "request_overhead_s", "cache_lookup_s", "cache_insertion_s"):
@@ -41,7 +48,7 @@ class ServerSettings:
             whole_number("gpus", self.gpus, most=MAX_INSTANCES)
 
 
-class _ResponseCache:
+class ResponseCache:
     """Whole requests, least recently used out first. An answer goes in only once it is computed."""
 
     def __init__(self, entries: int | None, traffic: Traffic, ledger: Ledger) -> None:
@@ -96,17 +103,40 @@ class Server:
                 f"Not modelled beyond what the given batch times hold: {'; '.join(unmodelled)}."
             )
 
+    @property
+    def preserves_order(self) -> bool:
+        return self.config.batching is not None and self.config.batching.preserves_order
+
+    def start(
+        self, pricing: "Pricing", ledger: Ledger, shared: dict[int, SharedDevice]
+    ) -> tuple[InstancePool, DynamicBatcher | Unbatched, ResponseCache | None]:
+        """Idle instances, an empty queue and an empty cache."""
+        traffic, batching, overhead_s = (
+            pricing.traffic,
+            self.config.batching,
+            self.settings.execution_overhead_s,
+        )
+        pool = InstancePool(self.placement.devices, self.lanes, pricing.phases, overhead_s, ledger, shared)
+        scheduler = (
+            DynamicBatcher(self.loaded, batching, traffic, pool, ledger)
+            if batching
+            else Unbatched(traffic, pool)
+        )
+        responses = ResponseCache(self.settings.cache_entries, traffic, ledger) if self.caches else None
+        return pool, scheduler, responses
+
     def run(self, arrivals: Arrivals, pricing: "Pricing") -> Records:
         """Serve until every request has its answer. At one instant, finishing comes before arriving."""
-        config, traffic, batching = self.loaded, pricing.traffic, self.config.batching
-        ledger = Ledger(arrivals, preserves_order=batching is not None and batching.preserves_order)
-        overhead_s = self.settings.execution_overhead_s
-        pool = InstancePool(self.placement.devices, self.lanes, pricing.phases, overhead_s, ledger)
-        scheduler = (
-            DynamicBatcher(config, batching, traffic, pool, ledger) if batching else Unbatched(traffic, pool)
-        )
-        responses = _ResponseCache(self.settings.cache_entries, traffic, ledger) if self.caches else None
-        sizes, largest = traffic.size, config.largest_batch
+        traffic, ledger = pricing.traffic, Ledger(arrivals, self.preserves_order)
+        pool, scheduler, responses = self.start(pricing, ledger, {})
+        sizes, largest = traffic.size, self.config.largest_batch
+
+        def with_its_shape() -> int:
+            request = arrivals.pop()
+            pricing.shapes.catch_up()
+            return request
+
+        next_request = with_its_shape if len(traffic) == 0 and traffic.shape_labels else arrivals.pop
         while (now := min(pool.next_end_s, scheduler.timer_s, arrivals.next_s)) < math.inf:
             if now == pool.next_end_s:
                 finished = pool.finish()
@@ -115,7 +145,7 @@ class Server:
                 scheduler.wake(now)
             elif now == scheduler.timer_s:
                 scheduler.wake(now)
-            elif sizes[request := arrivals.pop()] > largest:
+            elif sizes[request := next_request()] > largest:
                 ledger.ended(request, Fate.TOO_LARGE, now)
             elif responses and responses.has(request):
                 ledger.ended(request, Fate.CACHE_HIT, now)
@@ -129,7 +159,7 @@ class Pricing:
     """The time of each execution that some traffic makes on a server, asked for once a size and shape."""
 
     def __init__(self, server: Server, traffic: Traffic) -> None:
-        self.shapes = RequestShapes(server.loaded, server.times, traffic)
+        self.shapes = RequestShapes(server.loaded, server.times, traffic, server.settings.pad_to)
         self.traffic = self.shapes.traffic
         self._server = server
         self._times: dict[tuple[int, Shapes], BatchTime] = {}
@@ -139,6 +169,10 @@ class Pricing:
         if key not in self._times:
             self._times[key] = self._server.times.phases(*key)
         return self._times[key]
+
+    def unpadded_s(self, requests: Sequence[int], samples: int) -> float:
+        """The inference of a batch, had it run on its requests' own elements alone."""
+        return self._server.times.phases(samples, self.shapes.of_batch(requests, padded=False)).infer_s
 
     def doubts(self) -> Doubts:
         """Of the executions so far. Raises if the shapes of one do not fit in memory."""
@@ -159,9 +193,7 @@ def like_requests(server: Server, size: int, count: int = 1) -> Pricing:
 def capacity_per_s(server: Server, pricing: Pricing, requests: Iterable[int]) -> float:
     """Executed requests a second, for traffic like these requests in this order."""
     batches = _pack(server, pricing.traffic, requests)
-    sizes = pricing.traffic.size
-    times = [pricing.phases(batch, sum(sizes[request] for request in batch)) for batch in batches]
-    input_s, infer_s, output_s = (sum(time[phase] for time in times) for phase in range(3))
+    input_s, infer_s, output_s = _total(pricing, batches)
     alone_s = input_s + infer_s + output_s + len(batches) * server.settings.execution_overhead_s
     if not alone_s:
         return math.inf
@@ -170,6 +202,18 @@ def capacity_per_s(server: Server, pricing: Pricing, requests: Iterable[int]) ->
         sum(map(len, batches)) / max(alone_s / instances, busiest_engine_s)
         for instances in Counter(server.placement.devices).values()
     )
+
+
+def computing_s(server: Server, pricing: Pricing, requests: Iterable[int]) -> float:
+    """The device's time for each of these requests, in full batches."""
+    batches = _pack(server, pricing.traffic, requests)
+    return _total(pricing, batches).infer_s / sum(map(len, batches))
+
+
+def _total(pricing: Pricing, batches: list[list[int]]) -> BatchTime:
+    sizes = pricing.traffic.size
+    times = [pricing.phases(batch, sum(sizes[request] for request in batch)) for batch in batches]
+    return BatchTime(*(sum(time[phase] for time in times) for phase in range(3)))
 
 
 def full_batch(server: Server) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,16 @@ import numpy as np
 from costmodel.common.errors import OptionError
 from costmodel.common.files import PathLike
 from costmodel.common.rendering import render
-from costmodel.serving.checks import check_request_count, number
+from costmodel.common.rounding import ceil_div
+from costmodel.serving.checks import check_request_count
 from costmodel.serving.replay import Replay
 from costmodel.serving.triton.batch_times import BatchTimes, FunctionTimes
 from costmodel.serving.triton.config import ModelConfig
 from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY
+from costmodel.serving.triton.latencies import OUTCOME_OF_FATE, Latencies, mean_of
 from costmodel.serving.triton.records import PHASES, Fate
 from costmodel.serving.triton.repository import as_config
+from costmodel.serving.triton.request_shapes import checked_buckets
 from costmodel.serving.triton.server import (
     Pricing,
     Server,
@@ -34,15 +37,14 @@ from costmodel.serving.triton.statistics import (
     read_stats,
     side_by_side,
 )
-from costmodel.serving.workloads import Arrivals, Concurrency, Floats, Poisson, Schedule, Traffic
+from costmodel.serving.workloads import Arrivals, Concurrency, Poisson, Schedule, Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-_OUTCOME_OF_FATE = np.array(["ok", "ok", "timeout", "queue_full", "too_large"], object)
-_NEAR_CAPACITY = 0.9
-_FEW_ANSWERS = 500
+#: The cost of padding is taken from so many batches, as each takes an estimate of its own.
+_SAMPLED_BATCHES = 64
 _FIGURES = (
     "device_name",
     "conditions",
@@ -57,6 +59,8 @@ _FIGURES = (
     "samples_per_s",
     "mean_batch_size",
     "utilisation",
+    "padding_share",
+    "padding_time_share",
     "capacity_per_s",
     "load",
     "past_capacity",
@@ -81,6 +85,7 @@ def simulate(
     gpus: int | None = None,
     min_compute_capability: float = OLD_MIN_COMPUTE_CAPABILITY,
     auto_complete: bool = True,
+    pad_to: int | Iterable[int] | None = None,
 ) -> Simulation:
     """Run `workload` through Triton's scheduler, from an empty server until the last answer.
 
@@ -89,6 +94,7 @@ def simulate(
     The execution overhead keeps an instance busy; the request overhead is seen only by the client.
     `cache_entries` bounds the response cache (0: the server has none). `gpus` is how many the server has.
     `auto_complete` is False for a server started with --disable-auto-complete-config.
+    `pad_to` lists the lengths to which clients pad their requests, each to the next one up.
     """
     settings = ServerSettings(
         execution_overhead_s,
@@ -99,22 +105,29 @@ def simulate(
         gpus,
         min_compute_capability,
         auto_complete,
+        checked_buckets(pad_to),
     )
+    check_workload(workload)
+    return Simulation(Server(as_config(config), as_times(latency), settings), workload)
+
+
+def check_workload(workload: object) -> None:
     if not isinstance(workload, Workload):
         raise OptionError(
             f"workload must be a Poisson, Concurrency or Replay, not {type(workload).__name__}."
         )
+
+
+def as_times(latency: Callable[[int], float] | Statistics) -> BatchTimes:
     if isinstance(latency, Statistics):
         latency = latency.batch_latency()
-    times = latency if isinstance(latency, BatchTimes) else FunctionTimes(latency)
-    server = Server(as_config(config), times, settings)
-    return Simulation(server, workload)
+    return latency if isinstance(latency, BatchTimes) else FunctionTimes(latency)
 
 
 def _arrivals(server: Server, workload: Workload) -> Arrivals:
     if not isinstance(workload, Concurrency):
         return workload.schedule()
-    _check_something_fits(server.config, workload.batch_size)
+    check_something_fits(server.config, workload.batch_size)
     settings = server.settings
     cache_s = settings.cache_lookup_s + settings.cache_insertion_s if server.caches else 0.0
     turnaround_s = settings.request_overhead_s + cache_s
@@ -122,7 +135,7 @@ def _arrivals(server: Server, workload: Workload) -> Arrivals:
     return workload.start(turnaround_s)
 
 
-def _check_something_fits(config: ModelConfig, smallest: int) -> None:
+def check_something_fits(config: ModelConfig, smallest: int) -> None:
     if smallest > config.largest_batch:
         raise OptionError(
             f"Every request has {smallest} samples or more, and {config.source} has max_batch_size "
@@ -145,7 +158,7 @@ def _closed_loop_rate(server: Server, workload: Concurrency, turnaround_s: float
     return served + max(0, turned_away) / max(workload.retry_s, turnaround_s)
 
 
-class Simulation:
+class Simulation(Latencies):
     """Every request's record and the figures drawn from them. Latencies are of the requests that succeed."""
 
     def __init__(self, server: Server, workload: Workload) -> None:
@@ -154,12 +167,9 @@ class Simulation:
         self._schedule = arrivals if isinstance(arrivals, Schedule) else None
         self._pricing = pricing = Pricing(server, arrivals.traffic)
         if self._schedule:
-            _check_something_fits(server.config, min(pricing.traffic.size))
+            check_something_fits(server.config, min(pricing.traffic.size))
         self._records = records = server.run(arrivals, pricing)
-        self._send_s = np.asarray(records.traffic.send_s)
-        self._sizes = np.asarray(records.traffic.size)
-        self._latency_s = records.server_s + server.settings.request_overhead_s
-        self._ok_latency_s = self._latency_s[records.is_ok]
+        self._summarise(records.traffic, records.server_s + server.settings.request_overhead_s, records.fate)
         self._shape_notes = tuple(pricing.shapes.notes)
         doubts = pricing.doubts()
         self.workload = workload
@@ -174,24 +184,8 @@ class Simulation:
         self.instances = len(server.placement.devices)
         self.inaccurate_nodes = dict(doubts.inaccurate_nodes)
         self.inaccurate_share = doubts.inaccurate_share
-        self.duration_s = float((self._send_s + self._latency_s).max() - self._send_s[0])
-        self.mean_s = _mean(self._ok_latency_s)
-        self.p50_s, self.p95_s, self.p99_s = (self.percentile_s(percent) for percent in (50, 95, 99))
-        self.throughput_per_s = self._per_second(len(self._ok_latency_s))
-        self.samples_per_s = self._per_second(self._sizes[records.is_ok].sum())
-        self.mean_batch_size = _mean(records.executions["batch_size"])
-
-    def percentile_s(self, percent: float) -> float:
-        if number("percent", percent, may_be_zero=True) > 100:
-            raise OptionError(f"percent must lie between 0 and 100, not {percent!r}.")
-        return float(np.percentile(self._ok_latency_s, percent)) if len(self._ok_latency_s) else math.nan
-
-    @cached_property
-    def outcomes(self) -> dict[str, int]:
-        counts = dict.fromkeys(_OUTCOME_OF_FATE, 0)
-        for outcome, count in zip(_OUTCOME_OF_FATE, np.bincount(self._records.fate), strict=False):
-            counts[outcome] += int(count)
-        return counts
+        self.samples_per_s = self._per_second(np.asarray(records.traffic.size)[records.is_ok].sum())
+        self.mean_batch_size = mean_of(records.executions["batch_size"])
 
     @cached_property
     def utilisation(self) -> float:
@@ -200,23 +194,43 @@ class Simulation:
         return self._per_second((executions["end_s"] - executions["start_s"]).sum() / self.instances)
 
     @cached_property
-    def capacity_per_s(self) -> float:
+    def padding_share(self) -> float:
+        """Of the elements that the model ran on, the share that is padding."""
+        batches = self._batches if self._pricing.shapes.pads else []
+        run, sent = (
+            sum(self._pricing.shapes.elements(b, padded) for b in batches) for padded in (True, False)
+        )
+        return 1 - sent / run if run else 0.0
+
+    @cached_property
+    def padding_time_share(self) -> float:
+        """Of the inference time, the share that the same batches would spare at their requests' own sizes."""
+        if not self.padding_share:
+            return 0.0
+        batches, sizes = self._batches, self._records.traffic.size
+        sampled = [
+            (b, sum(sizes[r] for r in b)) for b in batches[:: ceil_div(len(batches), _SAMPLED_BATCHES)]
+        ]
+        run_s = sum(self._pricing.phases(*batch).infer_s for batch in sampled)
+        return (
+            max(1 - sum(self._pricing.unpadded_s(*batch) for batch in sampled) / run_s, 0.0) if run_s else 0.0
+        )
+
+    @property
+    def _batches(self) -> list[list[int]]:
+        batches: list[list[int]] = [[] for _ in self._records.executions["requests"]]
+        for request, batch in enumerate(self._records.batch_id.tolist()):
+            if batch >= 0:
+                batches[batch].append(request)
+        return batches
+
+    @cached_property
+    def capacity_per_s(self) -> float:  # type: ignore[override]
         """The request rate that full batches sustain, with this run's mix of sizes and cache hits."""
         fate = self._records.fate
         needs_work = (fate != Fate.CACHE_HIT) & (fate != Fate.TOO_LARGE)
         executed = capacity_per_s(self._server, self._pricing, map(int, np.flatnonzero(needs_work)))
         return executed / float(needs_work.mean())
-
-    @cached_property
-    def load(self) -> float | None:
-        """The offered rate over `capacity_per_s`; None for clients that wait, or for one instant's burst."""
-        if self._schedule is None or not self._schedule.span_s:
-            return None
-        return len(self._send_s) / self._schedule.span_s / self.capacity_per_s
-
-    @property
-    def past_capacity(self) -> bool:
-        return self.load is not None and self.load > 1
 
     @cached_property
     def notes(self) -> list[str]:
@@ -226,23 +240,14 @@ class Simulation:
     @cached_property
     def requests(self) -> pd.DataFrame:
         """A row a request, in the order of the replayed table or else of sending."""
-        import pandas as pd
-
         records = self._records
         columns = {
-            "send_s": self._send_s + records.traffic.origin_s,
-            "batch_size": self._sizes,
-            "priority": np.asarray(records.traffic.priority),
-            "latency_s": self._latency_s,
-            "outcome": _OUTCOME_OF_FATE[records.fate],
+            "outcome": OUTCOME_OF_FATE[records.fate],
             "queue_s": records.queue_s,
             "batch_id": records.batch_id,
             "cache_hit": records.fate == Fate.CACHE_HIT,
         }
-        if self._schedule is not None and self._schedule.rows is not None:
-            order = np.argsort(self._schedule.rows)
-            columns = {name: column[order] for name, column in columns.items()}
-        return pd.DataFrame(columns)
+        return self._request_frame(records.traffic, columns)
 
     @cached_property
     def batches(self) -> pd.DataFrame:
@@ -287,34 +292,18 @@ class Simulation:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickled without the server, whose batch times may be a function that cannot be."""
-        return {**vars(self), "capacity_per_s": self.capacity_per_s, "_server": None, "_pricing": None}
+        lazy = {
+            name: getattr(self, name) for name in ("capacity_per_s", "padding_share", "padding_time_share")
+        }
+        return {**vars(self), **lazy, "_server": None, "_pricing": None}
 
     def __str__(self) -> str:
         return render("text.serving.simulation_text", self)
 
     __repr__ = __str__
 
-    def _per_second(self, amount: float) -> float:
-        return float(amount) / self.duration_s if self.duration_s else math.nan
-
     def _run_notes(self) -> list[str]:
-        notes, outcomes, load = [], self.outcomes, self.load or 0.0
-        if self.past_capacity:
-            effect = (
-                "The excess is turned away, and the latencies are those of the rest."
-                if outcomes["timeout"] or outcomes["queue_full"]
-                else "The queue grows for as long as this lasts, so the latencies depend on the run's length."
-            )
-            notes.append(
-                f"The load is past capacity: {load * self.capacity_per_s:.4g} requests/s arrive and at most "
-                f"{self.capacity_per_s:.4g}/s can be served. {effect}"
-            )
-        elif load > _NEAR_CAPACITY:
-            notes.append(f"At {load:.0%} load, latency varies widely between runs: try more seeds or time.")
-        if outcomes["too_large"]:
-            notes.append(f"{outcomes['too_large']:,} requests exceed max_batch_size and are refused.")
-        if 0 < outcomes["ok"] < _FEW_ANSWERS:
-            notes.append(f"The percentiles rest on only {outcomes['ok']} answers.")
+        notes = self._load_notes()
         if self._caches and max(self._records.traffic.key) < 0:
             notes.append("The response cache never hits, because the workload gives no keys.")
         notes += [*_ignored_columns(self.config, self._records.traffic), *self._shape_notes]
@@ -352,7 +341,3 @@ def json_ready(figures: dict[str, Any]) -> dict[str, Any]:
         return list(value) if isinstance(value, tuple) else value
 
     return {name: plain(value) for name, value in figures.items()}
-
-
-def _mean(values: Floats) -> float:
-    return float(values.mean()) if len(values) else math.nan
