@@ -2,10 +2,12 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import costmodel
+from costmodel.ops.registry import RULES, SHAPE_RULES
 from tests.manual import PAGES, ROOT, as_run, furnish
 
 
@@ -13,6 +15,9 @@ from tests.manual import PAGES, ROOT, as_run, furnish
 def a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     furnish()
+    # The architecture page registers an operator of its own.
+    with patch.dict(RULES), patch.dict(SHAPE_RULES):
+        yield
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
