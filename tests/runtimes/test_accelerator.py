@@ -77,7 +77,8 @@ def test_what_lies_between_a_models_own_quantisers_runs_in_their_type():
     x = requantised(g.op("pool", "MaxPool", x, kernel_shape=(2, 2), strides=(2, 2)))
     g.op("tail", "AveragePool", x, kernel_shape=(2, 2))
     est = estimate(g, CHIP.replace(peak_tflops={"int8": 1000}))
-    assert list(est.kernels["bytes"][:2]) == [4 * KIB + 64, 2 * KIB + 512]
+    # The pool reads bytes, and with a scale and a zero point writes the floats that the tail wants.
+    assert list(est.kernels["bytes"][:2]) == [4 * KIB + 64, 2 * KIB + 5 + 4 * 512]
     assert list(est.kernels["dtype"][:2]) == ["int8", "int8"] and list(est.inaccurate_nodes) == ["tail"]
 
 
