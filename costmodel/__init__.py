@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from costmodel.estimator.engine import estimate as estimate
     from costmodel.estimator.result import Estimate as Estimate
     from costmodel.estimator.sources import load as load
+    from costmodel.estimator.sources import save_graph as save_graph
     from costmodel.frontends.pytorch.reader import from_torch as from_torch
     from costmodel.hardware.catalog import device as device
     from costmodel.hardware.catalog import devices as devices
@@ -77,6 +78,7 @@ _HOMES = {
     "measure": "measuring.api",
     "read_profile": "profiles.readers",
     "read_report": "reports.saved",
+    "save_graph": "estimator.sources",
     "sweep": "planning.sweeping",
     "write_report": "reports.export",
 }

@@ -18,7 +18,12 @@ if TYPE_CHECKING:
     from costmodel.profiles.profile import Profile
     from costmodel.reports.overviews import Result
 
-Model = Annotated[str, typer.Argument(help="An ONNX file, or a zoo name such as resnet50.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="An ONNX or GraphML file, a zoo name such as resnet50, or timm:NAME, torchvision:NAME, hf:NAME."
+    ),
+]
 DeviceName = Annotated[str, typer.Option("--device", "-d", help="A catalog name, a spec file, or 'host'.")]
 Batch = Annotated[int | None, typer.Option(help="Size of the inputs' leading free dimension.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="Bind a dimension: seq=128. Repeatable.")]

@@ -1,7 +1,9 @@
 """What an Estimator keeps between estimates. Everything is keyed by all that it depends on."""
 
+import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from threading import Lock
 from typing import Any, TypeVar
 
@@ -66,3 +68,15 @@ class Cache:
         with self._lock:
             if sum([_ENTRIES_A_TABLE + len(table) for table in self._tables.values()]) > _MOST_ENTRIES:
                 self._tables = {}
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Nearly all that is allocated meanwhile stays alive, so looking for garbage among it only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

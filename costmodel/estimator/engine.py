@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Unpack
 
 from costmodel.binding.conflicts import bound_program
-from costmodel.common.cache import Cache
+from costmodel.common.cache import Cache, collector_paused
 from costmodel.common.errors import InaccurateError, OptionError
 from costmodel.estimator.distributed.layout import Layout, layout_of
 from costmodel.estimator.lowering import Lowered, lower
@@ -37,7 +35,7 @@ from costmodel.timing.link import host_link
 
 def estimate(graph: GraphLike, device: DeviceLike | Cluster, **options: Unpack[Options]) -> Estimate:
     """How long `graph` takes on `device`, why, and whether it fits. docs/api.md lists the options."""
-    with _collector_paused():
+    with collector_paused():
         estimator = Estimator(device, **options)
         return estimator.estimate(checked_graph_of(graph))
 
@@ -61,7 +59,7 @@ class Estimator:
         settings = self._settings(options)
         costing = Costing(settings.rules, self._cache)
         layout = layout_of(self._target, settings.parallel, settings.placement is not None)
-        with _collector_paused():
+        with collector_paused():
             checked = self._read(graph)
             if settings.training:
                 run = self._train(checked, settings, costing, layout)
@@ -185,6 +183,10 @@ class Estimator:
         return checked
 
     def _bind(self, checked: CheckedGraph, settings: Settings, costing: Costing) -> Program:
+        if checked.at_sizes:
+            checked = checked.at_sizes(
+                settings.bindings.batch, settings.bindings.dims, settings.bindings.shapes
+            )
         bound = self._cache.stage(
             ("bind", checked, settings.bindings.key, costing.key),
             lambda: bound_program(checked, settings.bindings, costing, self._cache.table("shapes")),
@@ -279,15 +281,3 @@ def _result(run: Run, settings: Settings) -> Estimate:
         parallel=layout.parallel if layout else None,
         _scheduled=run,
     )
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Nearly all that an estimate allocates stays alive, so looking for garbage among it only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

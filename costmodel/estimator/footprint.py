@@ -6,9 +6,11 @@ from functools import cached_property
 from math import inf
 
 from costmodel.estimator.lowering import HOST_MEMORY, Kernel, Lowered
+from costmodel.estimator.python_references import freed_after, overwritten_by
 from costmodel.estimator.weights import enlarged_constants
 from costmodel.ir.step import Role, Value
 from costmodel.ir.work import Kind
+from costmodel.runtimes.runtime import Allocator
 from costmodel.schedule.caching_allocator import cached_bytes
 from costmodel.schedule.liveness import Buffer, Moment, Peak, PoolUse, peak_of, pool
 
@@ -36,8 +38,15 @@ class Footprint:
         self._cached_bytes: dict[int, int] = {}
         self._holders: dict[Value, Buffer] = {}
         self._unmade: dict[tuple[Value, int], Buffer] = {}
+        traced = (
+            [k for k in order if (a := self._allocator_of(k)) and a.follows_python] if program.calls else []
+        )
+        self._overwritten, follows_python = overwritten_by(program, traced), set(traced)
         for kernel, (start, end) in zip(order, spans, strict=True):
             self._run(kernel, start, end)
+            for value in freed_after(program, kernel) if kernel in follows_python else ():
+                if buffer := self._holders.get(value):
+                    buffer.dies = max(buffer.dies, end)
         for value in program.outputs:
             if buffer := self._holders.get(value):
                 buffer.dies = self._end
@@ -73,6 +82,10 @@ class Footprint:
                 held = (operands[index] if index < len(operands) else None) or next(iter(operands), None)
                 if held is None:
                     continue
+            elif target := self._overwritten.get(value):
+                if (held := holders.get(target) or self._given(target, kernel, start)) is None:
+                    continue
+                held.dies = max(held.dies, end)
             else:
                 held = holders.get(value.alias) if value.alias else None
                 if held is None and not index and self._may_overwrite(kernel):
@@ -93,8 +106,11 @@ class Footprint:
                 kernel.device, Buffer(f"{kernel.name} (workspace)", work.workspace_bytes, start, end)
             )
 
+    def _allocator_of(self, kernel: Kernel) -> Allocator | None:
+        return None if kernel.device == HOST_MEMORY else self._allocators[kernel.device]
+
     def _may_overwrite(self, kernel: Kernel) -> bool:
-        allocator = self._allocators[kernel.device]
+        allocator = self._allocator_of(kernel)
         allowed = allocator.overwriting if allocator else None
         return kernel.work.in_place and (allowed is None or kernel.inserted or kernel.op in allowed)
 

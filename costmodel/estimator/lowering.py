@@ -153,6 +153,7 @@ class _Linker:
         self._kernels: list[Kernel] = []
         self._names, self._cluster, self._homes, self._host_links = [*names, HOST], cluster, homes, host_links
         self._inputs, self._outputs = set(program.inputs), program.outputs
+        self._is_traced = bool(program.calls)
         self._makers: dict[Value | None, int] = {}
         self._copies: dict[tuple[Value, int], Value] = {}
 
@@ -160,7 +161,8 @@ class _Linker:
         makers, kernels, work_of = self._makers, self._kernels, setup.target.work
         may_transfer = self._cluster is not None or bool(self._host_links)
         # Autograd's order decides what is alive, so a training step's kernels run as they are issued.
-        first, previous, in_order = True, 0, setup.settings.training is not None
+        in_order = setup.settings.training is not None or (self._is_traced and setup.runtime.keeps_order)
+        first, previous = True, 0
         # Equal layers share one Work, and its identity is far quicker to hash than its fields.
         costs: dict[tuple[int, bool], tuple[int, Work]] = {}
         for step in steps:

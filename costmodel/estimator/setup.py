@@ -21,7 +21,9 @@ from costmodel.timing.registry import time_model
 _SIZES_AN_OCTAVE = 4
 _FIRST_WITH_TF32 = (8, 0)
 #: The host reads a value from the device, to learn a size or what to run next.
-_READ_BY_THE_HOST = op_names("Compress If Loop NonMaxSuppression NonZero Unique")
+_READ_BY_THE_HOST = op_names(
+    "Compress If Loop NonMaxSuppression NonZero Unique aten.item aten.nonzero aten.unique torchvision.nms"
+)
 
 
 class DeviceSetup:

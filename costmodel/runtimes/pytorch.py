@@ -10,12 +10,14 @@ from costmodel.ir.patterns import Match
 from costmodel.ir.program import Program
 from costmodel.ir.work import Conv, Kind, Trait, Work
 from costmodel.passes.composites import is_decomposed_sdpa
+from costmodel.passes.folding import fold_as_pytorch_does
 from costmodel.passes.spellings import einsum_as_matmul
 from costmodel.passes.training.options import Trainer
 from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import Style
 from costmodel.runtimes.gpu.fusion import can_generate, fuse_kernels, joins_generated, work_of
 from costmodel.runtimes.gpu.layout import lay_out
+from costmodel.runtimes.gpu.traced import apply_effects, fuse_traced_calls
 from costmodel.runtimes.gpu.trained_calls import recognise_calls
 from costmodel.runtimes.runtime import Allocator, Runtime, Target, cannot_run, gpu_only_notes, needs_cuda
 from costmodel.timing.model import Evidence, Host
@@ -27,7 +29,11 @@ _OPERATORS_A_CONVOLUTION = 300
 def _lower_eager(program: Program, target: Target[None]) -> None:
     channels_last = target.layout == "channels_last"
     einsum_as_matmul(program)
-    fuse_calls(program, target, is_decomposed_sdpa)
+    if program.calls:
+        fuse_traced_calls(program, target)
+        apply_effects(program, target)
+    else:
+        fuse_calls(program, target, is_decomposed_sdpa)
     lay_out(program, target, Style(channels_last, channels_last))
 
 
@@ -89,7 +95,9 @@ EAGER = Runtime(
     tf32=frozenset({Kind.CONV, Kind.RECURRENT}),
     host=Host(issue_share=1.0, interprets=True),
     # Autograd sums the parts of a gradient in place.
-    allocator=Allocator(slack=None, overwriting=frozenset({"Accumulate"})),
+    allocator=Allocator(slack=None, overwriting=frozenset({"Accumulate"}), follows_python=True),
+    load=fold_as_pytorch_does,
+    keeps_order=True,
     trainer=Trainer(recognise_calls),
     evidence={"gpu": Evidence.MODELS},
     missing_kernel=_missing_kernel,

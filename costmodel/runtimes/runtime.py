@@ -51,6 +51,8 @@ class Allocator(NamedTuple):
     slack: float | None
     #: The operators that may overwrite an operand which nothing else needs. None: all whose work allows it.
     overwriting: frozenset[str] | None = None
+    #: In a traced graph, it writes in place and frees where the model's Python code did.
+    follows_python: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,8 @@ class Runtime(Generic[Capabilities]):
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     #: Why it could not build a kernel that we can price.
     missing_kernel: Callable[[Node, Work, Device], Caveat | None] = lambda node, work, device: None
+    #: It runs a traced graph's calls in the order in which they were made.
+    keeps_order: bool = False
     #: None: it only runs inference.
     trainer: Trainer | None = None
     #: What the summary should say of it on a device, such as that it is not validated.

@@ -157,9 +157,10 @@ def masked_fill(draft: Drafter, a: Any) -> Ref:
 
 @translates("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def dropout(draft: Drafter, a: Any) -> Ref:
+    source = getattr(a, "input", None) or a.self
     if not a.p:
-        return draft("Identity", a.input)
-    return draft("Dropout", a.input, number(a.p, "float32"), number(True, "bool") if a.train else None)
+        return draft("Identity", source)
+    return draft("Dropout", source, number(a.p, "float32"), number(True, "bool") if a.train else None)
 
 
 def _axes(a: Any) -> list[int]:

@@ -2,11 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from textwrap import shorten
 from typing import Any, NamedTuple
 
+from costmodel.common.cache import collector_paused
 from costmodel.common.errors import CostModelError, FileError, GraphError, OptionError, suggest
 from costmodel.common.extras import require
 from costmodel.ir.tensor import Shape
@@ -41,6 +42,17 @@ def build(library: str, name: str, shapes: Mapping[str, Shape]) -> Built:
         raise GraphError(f"Cannot build {library}:{name} ({cause}).") from error
 
 
+def _built(torch: Any, construct: Callable[[], Any]) -> Any:
+    try:
+        with _without_weights(torch):
+            return construct()
+    except (
+        RuntimeError
+    ):  # the constructor mixes its parameters with its buffers, or one is too large to reserve
+        with torch.device("meta"), _without_weights(torch):
+            return construct()
+
+
 @contextmanager
 def _without_weights(torch: Any) -> Iterator[None]:
     """Each parameter moves to the meta device as it is made, before anything is written to it.
@@ -64,7 +76,7 @@ def _without_weights(torch: Any) -> Iterator[None]:
             return function(*args, **(kwargs or {}))
 
     hook = torch.nn.modules.module.register_module_parameter_registration_hook(on_meta)
-    with hook, torch.random.fork_rng(devices=[]), Uninitialised():
+    with hook, collector_paused(), torch.random.fork_rng(devices=[]), Uninitialised():
         yield
 
 
@@ -104,8 +116,7 @@ def _timm(name: str, shapes: Mapping[str, Shape]) -> Built:
     changes: dict[str, Any] = {"in_chans": shape[1]} if shape[1] != usual[1] else {}
     if shape[2:] != usual[2:] and config and config.fixed_input_size:
         changes["img_size"] = shape[2] if shape[2] == shape[3] else shape[2:]
-    with _without_weights(torch):
-        module = timm.create_model(name, pretrained=False, **changes)
+    module = _built(torch, lambda: timm.create_model(name, pretrained=False, **changes))
     if "input" not in shapes:  # a renamed model has its config only now
         shape = (1, *module.pretrained_cfg.get("input_size", shape[1:]))
     return Built(module, {"input": Example(torch.float32, shape)})
@@ -128,8 +139,7 @@ def _torchvision(name: str, shapes: Mapping[str, Shape]) -> Built:
         options["image_size"] = shape[-1]
     elif task == "detection" and "input" in shapes and not name.startswith("ssd"):
         options |= {"min_size": min(shape[2:]), "max_size": max(shape[2:])}
-    with _without_weights(torch):
-        module = builder(**options)
+    module = _built(torch, lambda: builder(**options))
     names = ("input", "next_input") if task == "optical_flow" else ("input",)
     return Built(module, dict.fromkeys(names, Example(torch.float32, shape)))
 
@@ -161,9 +171,8 @@ def _transformers(name: str, shapes: Mapping[str, Shape]) -> Built:
             if any(is_model)
             else transformers.AutoModel.from_config
         )
-    # Its larger tensors would not fit in a machine's address space, even untouched.
-    with torch.device("meta"), _without_weights(torch):
-        module = make(config, **({} if any(is_model) else {"trust_remote_code": False}))
+    options = {} if any(is_model) else {"trust_remote_code": False}
+    module = _built(torch, lambda: make(config, **options))
     return Built(module, _transformer_examples(torch, module, name), by_keyword=True)
 
 

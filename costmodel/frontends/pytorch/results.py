@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from costmodel.frontends.pytorch.trace import Layout, Slot
+from costmodel.ir.node import op_names
 
 _META = torch.device("meta")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+_OF_FLOATS = op_names("add sub mul div relu gelu silu sigmoid hardswish hardsigmoid hardtanh leaky_relu tanh")
 
 
 class Signature(NamedTuple):
@@ -78,7 +81,21 @@ def results_on_meta(function: Any, name: str, arguments: Mapping[str, Any]) -> A
     """As the operator returns them, with a Result for each tensor. Raises whatever PyTorch does."""
     if name in _AS_ON_A_GPU:
         return _AS_ON_A_GPU[name](function, arguments)
-    return _on_meta(function, arguments)
+    return (name in _OF_FLOATS and _like_first(function, arguments)) or _on_meta(function, arguments)
+
+
+def _like_first(function: Any, arguments: Mapping[str, Any]) -> Result | None:
+    """The usual case of an elementwise operator, which the meta device works out slowly, in Python."""
+    first, *others = [given.layout for given in arguments.values() if type(given) is Slot]
+    if "out" in arguments or not first.dtype.is_floating_point or first.extent - first.offset != first.size:
+        return None
+    for other in others:
+        fits = all(size in (1, own) for size, own in zip(other.shape[::-1], first.shape[::-1], strict=False))
+        if other.dtype != first.dtype or len(other.shape) > len(first.shape) or not fits:
+            return None
+    if 0 in first.strides or any(isinstance(given, complex) for given in arguments.values()):
+        return None
+    return Result(first._replace(offset=0), 0 if signature_of(function).written else None)
 
 
 def _on_meta(function: Any, arguments: Mapping[str, Any]) -> Any:

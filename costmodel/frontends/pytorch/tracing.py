@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from costmodel.common.cache import collector_paused
 from costmodel.frontends.pytorch import arithmetic, layers, movement  # noqa: F401
 from costmodel.frontends.pytorch.drafting import TRANSLATIONS, Drafter, Drafts
 from costmodel.frontends.pytorch.examples import Examples, Path, mapped, name_of, resized
@@ -19,6 +20,8 @@ from costmodel.frontends.pytorch.trace import Origin, Slot, Trace
 
 #: A trace changes the module, and some of PyTorch's settings, for as long as it runs.
 _ONE_AT_A_TIME = threading.RLock()
+#: A dozen tables of every module, which a forward pass leaves alone.
+_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
 
 
 def drafted(module: Any, examples: Examples, sizes: Mapping[str, int]) -> Drafts:
@@ -62,7 +65,10 @@ def _with_stand_ins(module: Any, parts: Mapping[str, Any], recorder: Recorder) -
     try:
         for path, part in parts.items():
             state = vars(part)
-            tables = [state, *(held for held in state.values() if isinstance(held, dict | list))]
+            tables = [
+                state,
+                *(held for name in state.keys() - _HOOKS if isinstance(held := state[name], dict | list)),
+            ]
             saved += [(table, table.copy()) for table in tables]
             for table in (part._parameters, part._buffers, state):
                 for name, stored in list(table.items()):
@@ -83,6 +89,8 @@ def _with_stand_ins(module: Any, parts: Mapping[str, Any], recorder: Recorder) -
 def _plain_eager_mode() -> Iterator[None]:
     """Nothing is compiled, and Transformer layers run part by part."""
     with ExitStack() as undo:
+        # The collector would free tensors at times of its own, and takes longer than the trace.
+        undo.enter_context(collector_paused())
         undo.enter_context(warnings.catch_warnings(action="ignore"))
         undo.enter_context(torch.inference_mode(False))
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

@@ -22,8 +22,11 @@ _OF_ONE_OPERAND = {
 
 def recognise_calls(program: Program) -> None:
     for name, found in list(find_calls(program, is_decomposed_sdpa)):
-        if not any(step.folded for step in found.steps) and (call := _as_one_operator(program, name, found)):
-            program.fuse(found.led_by("main"), *call, outputs=found.steps[-1].outputs)
+        # In a traced graph, arithmetic that the model's code spelled out stays as many calls.
+        if len({call.id for step in found.steps if (call := program.calls.get(step.name))}) > 1:
+            continue
+        if not any(step.folded for step in found.steps) and (whole := _as_one_operator(program, name, found)):
+            program.fuse(found.led_by("main"), *whole, outputs=found.steps[-1].outputs)
 
 
 def _as_one_operator(program: Program, name: str, found: Match) -> _Call | None:
