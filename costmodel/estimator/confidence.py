@@ -60,7 +60,7 @@ def _is_unlike_any_measured(task: KernelTask, setup: DeviceSetup) -> bool:
 
 def _waiting_s(run: Run) -> float:
     """A CPU's only wait is the overhead of the call."""
-    return sum([task.wait_s for task in run.order]) if any(task.issue_s for task in run.order) else 0.0
+    return run.host_wait_s if any(task.issue_s for task in run.order) else 0.0
 
 
 def notes(run: Run) -> Iterator[str]:

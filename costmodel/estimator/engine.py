@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Unpack
 
 from costmodel.binding.conflicts import bound_program
-from costmodel.common.cache import Cache, collector_paused
+from costmodel.common.cache import ByIdentity, Cache, collector_paused
 from costmodel.common.errors import InaccurateError, OptionError
 from costmodel.estimator.distributed.layout import Layout, layout_of
 from costmodel.estimator.lowering import Lowered, lower
@@ -89,8 +90,6 @@ class Estimator:
         self, checked: CheckedGraph, settings: Settings, costing: Costing, layout: Layout
     ) -> Run:
         """One rank of one replica, with a lane for each stage."""
-        from costmodel.passes.sharding.rank import rank_program
-
         device, names = layout.cluster.device, layout.stage_names
         setups = [DeviceSetup(name, device, settings, costing, self._cache, layout) for name in names]
         whole = self._bind(
@@ -98,7 +97,7 @@ class Estimator:
         )
         own = self._cache.stage(
             ("shard", whole, layout.parallel),
-            lambda: rank_program(whole, layout.parallel, names),
+            lambda: layout.rank_program(whole),
             lambda program: len(program.steps),
         )
         return replace(self._run(checked, own, layout.stages(), setups, setups), stored=whole)
@@ -106,35 +105,43 @@ class Estimator:
     def _train(
         self, checked: CheckedGraph, settings: Settings, costing: Costing, layout: Layout | None
     ) -> Run:
-        device = self._target
-        if isinstance(device, Cluster) or layout:
-            raise OptionError("training= takes one device.")
+        device = layout.cluster.device if layout else self._target
+        if isinstance(device, Cluster):
+            raise OptionError("training= takes one device, or identical ones: Cluster.of(device, count).")
         assert settings.training
-        setup = DeviceSetup(device.name, device, settings, costing, self._cache)
-        batches = split_batch(checked, settings.bindings, settings.training)
+        setup = DeviceSetup(device.name, device, settings, costing, self._cache, layout)
+        bindings = layout.of_a_replica(settings.bindings) if layout else settings.bindings
+        batches = split_batch(checked, bindings, settings.training)
         bound = self._bind(checked, replace(settings, bindings=batches.bindings), costing)
-        return self._run_step(checked, bound, setup, batches)
-
-    def _run_step(
-        self,
-        checked: CheckedGraph,
-        bound: Program,
-        setup: DeviceSetup,
-        batches: Batches,
-        between: Pass | None = None,
-        after: Pass | None = None,
-    ) -> Run:
-        """One device's optimiser step, from a program that is bound at one micro-batch."""
-        settings = setup.settings
-        types = (settings.dtype, settings.weight_dtype, setup.device.kind)
-        program, trained = self._cache.stage(
-            ("train", bound, setup.runtime, settings.training, batches.count, *types, between, after),
-            lambda: training_program(bound, setup, batches.count, between, after),
+        if layout and layout.cluster.count > 1:
+            return self._train_in_parallel(checked, bound, setup, layout, batches)
+        types = (settings.dtype, settings.weight_dtype, device.kind)
+        program, gradients = self._cache.stage(
+            ("train", bound, setup.runtime, settings.training, batches.count, *types),
+            lambda: training_program(bound, setup, batches.count),
             lambda made: len(made[0].steps),
         )
         run = self._scheduled(checked, bound, program, None, [setup], [setup])
-        run.step = StepFacts(batches, trained)
+        run.step = StepFacts(batches, sum(weight.tensor.size for weight in gradients))
         return run
+
+    def _train_in_parallel(
+        self, checked: CheckedGraph, bound: Program, setup: DeviceSetup, layout: Layout, batches: Batches
+    ) -> Run:
+        """One rank is priced on one of each kind of layer, and the step is put together from that."""
+        from costmodel.estimator.distributed.sample import price_sample
+        from costmodel.estimator.distributed.training_run import ParallelStep
+
+        settings, summed = setup.settings, min(batches.count, 2)
+        timing = (setup.host, settings.threads, settings.include_transfers, ByIdentity(settings.op_estimator))
+        types = (settings.dtype, settings.weight_dtype)
+        run = partial(self._scheduled, checked, bound, cluster=None, setups=[setup], used=[setup])
+        sample = self._cache.stage(
+            ("sample", bound, setup.key, settings.training, summed, layout.rank_key, *types, *timing),
+            lambda: price_sample(bound, setup, summed, run),
+            lambda made: len(made.run.order),
+        )
+        return ParallelStep(sample, setup, layout, batches)
 
     def _run(
         self,

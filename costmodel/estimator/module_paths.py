@@ -20,6 +20,14 @@ def modules_of(program: Program) -> dict[str, str]:
     return modules | dict(_spread(program, owners))
 
 
+def with_modules(program: Program) -> Program:
+    """A fork in which every step names its module, so that a pass can tell the layers apart."""
+    fork, modules = program.fork(), modules_of(program)
+    for step in fork.steps:
+        step.module = modules.get(step.name, step.module)
+    return fork
+
+
 def scope_of(name: str) -> str:
     """`/layer1/layer1.0/conv1/Conv` is in `layer1.0.conv1`: exporters repeat a container's name."""
     parts: list[str] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
@@ -23,15 +24,16 @@ if TYPE_CHECKING:
 
 #: Each table's row type, and where its rows come from.
 _TABLES: dict[str, tuple[Any, Callable[[Run], Iterable[Any]]]] = {
-    "caveats": (result_rows.CaveatRow, Run.caveat_rows),
-    "lanes": (result_rows.LaneRow, Run.lane_rows),
-    "memory": (result_rows.MemoryRow, Run.memory_rows),
+    "caveats": (result_rows.CaveatRow, methodcaller("caveat_rows")),
+    "lanes": (result_rows.LaneRow, methodcaller("lane_rows")),
+    "memory": (result_rows.MemoryRow, methodcaller("memory_rows")),
     "pools": (result_rows.PoolRow, lambda run: run.pool_rows),
-    "nodes": (result_rows.NodeRow, Run.node_rows),
-    "kernels": (result_rows.KernelRow, Run.kernel_rows),
-    "tensors": (result_rows.TensorRow, Run.tensor_rows),
-    "buffers": (result_rows.BufferRow, Run.buffer_rows),
-    "fallbacks": (FallbackRow, Run.fallback_rows),
+    "nodes": (result_rows.NodeRow, methodcaller("node_rows")),
+    "kernels": (result_rows.KernelRow, methodcaller("kernel_rows")),
+    "tensors": (result_rows.TensorRow, methodcaller("tensor_rows")),
+    "buffers": (result_rows.BufferRow, methodcaller("buffer_rows")),
+    "timeline": (result_rows.SpanRow, methodcaller("span_rows")),
+    "fallbacks": (FallbackRow, methodcaller("fallback_rows")),
 }
 #: Those that only a training step has.
 _OF_TRAINING = ("time_by_phase_s", "memory_by_kind_bytes", "mfu", "samples_per_s", "trained_parameters")
@@ -142,7 +144,7 @@ class Estimate(KernelTables, Reported):
     @cached_property
     def host_wait_s(self) -> float | None:
         """How long the devices stand idle for their hosts. None in a report that was saved without it."""
-        return sum([task.wait_s for task in self._run.order], 0.0)
+        return self._run.host_wait_s
 
     @cached_property
     def runs_per_s(self) -> float | None:
@@ -275,6 +277,11 @@ class Estimate(KernelTables, Reported):
         return self._frame("buffers", indexed=False)
 
     @cached_property
+    def timeline(self) -> pd.DataFrame:
+        """Empty but for a training step over several devices."""
+        return self._frame("timeline", indexed=False)
+
+    @cached_property
     def caveats(self) -> pd.DataFrame:
         return self._frame("caveats", indexed=False)
 
@@ -313,7 +320,7 @@ class Estimate(KernelTables, Reported):
     def from_dict(cls, data: Mapping[str, Any]) -> Estimate:
         """The reverse of `to_dict`. Raises KeyError or TypeError where `data` is something else."""
         names = [entry.name for entry in fields(cls) if not entry.name.startswith("_")]
-        data = {**_OPTIONAL, "fallbacks": [], **data}
+        data = {**_OPTIONAL, "fallbacks": [], "timeline": [], **data}
         data["parallel"] = data["parallel"] and Parallel(**data["parallel"])
         data["training"] = data["training"] and Training(**data["training"])
         restored = cls(**{name: _tupled(data[name]) for name in names})

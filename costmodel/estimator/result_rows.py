@@ -90,6 +90,16 @@ class LaneRow(NamedTuple):
     utilisation: float
 
 
+class SpanRow(NamedTuple):
+    """One job of a training step over several devices: a pass, an exchange or an update."""
+
+    name: str
+    kind: str
+    lane: str
+    start_s: float
+    end_s: float
+
+
 class MemoryRow(NamedTuple):
     """One device."""
 

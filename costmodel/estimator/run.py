@@ -22,6 +22,7 @@ from costmodel.estimator.result_rows import (
     MemoryRow,
     NodeRow,
     PoolRow,
+    SpanRow,
     TensorRow,
 )
 from costmodel.estimator.setup import DeviceSetup
@@ -64,7 +65,7 @@ class Run:
     def counts(self) -> tuple[int, int]:
         """(macs, flops), of the whole model and batch."""
         runs: Counter[Node] = Counter()
-        layout = self.setups[0].layout
+        layout = None if self.step else self.setups[0].layout
         for step in (self.stored if layout else self.program).steps:
             if not (step.folded or step.inserted or (layout and step.is_static)):
                 runs[step.node] += step.repeats * (layout.parallel.dp if layout else 1)
@@ -77,7 +78,13 @@ class Run:
 
     @property
     def weight_bytes(self) -> int:
+        if self.setups[0].layout:
+            return max(self.lowered.weight_bytes)
         return sum(value.tensor.bytes for value in set(self.program.weights))
+
+    @property
+    def host_wait_s(self) -> float:
+        return sum([task.wait_s for task in self.order], 0.0)
 
     @cached_property
     def caveats(self) -> dict[str, tuple[Caveat, ...]]:
@@ -130,7 +137,7 @@ class Run:
 
     def memory_by_kind(self) -> dict[str, int]:
         """At the peak."""
-        footprint = self._footprint
+        footprint = self.footprint
         return training.memory_by_kind(
             self.lowered.weight_bytes[0], footprint.buffers[0], footprint.peaks[0].moment
         )
@@ -197,7 +204,7 @@ class Run:
         shown = [task for task in self.order if not task.kernel.elided]
         for task in sorted(shown, key=lambda task: task.start_s):
             kernel, work, repeats = task.kernel, task.kernel.work, task.repeats
-            buffer = self._footprint.result_buffers.get(kernel)
+            buffer = self.footprint.result_buffers.get(kernel)
             yield KernelRow(
                 task.name,
                 kernel.op,
@@ -222,7 +229,7 @@ class Run:
                 tuple([value.tensor.shape for value in kernel.inputs if value]),
                 tuple([value.tensor.shape for value in kernel.outputs]),
                 tuple([value.name for value in kernel.outputs]),
-                self._modules[kernel.steps[0].name],
+                self._modules.get(kernel.steps[0].name, kernel.steps[0].module),
                 *_window(task),
                 buffer.block if buffer else None,
                 kernel.steps[0].phase.value,
@@ -243,6 +250,9 @@ class Run:
                 share = (own_s + transfer_s) / (self._serial_s or inf)
                 yield FallbackRow(step.name, step.node.op, *fallbacks[step.name], own_s, transfer_s, share)
 
+    def span_rows(self) -> Iterator[SpanRow]:
+        return iter(())
+
     def tensor_rows(self) -> Iterator[TensorRow]:
         for name, value in self.program.values.items():
             yield TensorRow(name, value.tensor.shape, value.tensor.dtype, value.tensor.bytes)
@@ -260,7 +270,7 @@ class Run:
 
     def memory_rows(self) -> Iterator[MemoryRow]:
         for device, setup in enumerate(self.setups):
-            weights, peak = self.lowered.weight_bytes[device], self._footprint.peaks[device]
+            weights, peak = self.lowered.weight_bytes[device], self.footprint.peaks[device]
             total, capacity = weights + peak.bytes, setup.device.usable_memory_bytes
             needed = self.reserved_bytes[device] + (setup.runtime.context_bytes(setup.device) if total else 0)
             fits = None if capacity is None else needed <= capacity
@@ -277,7 +287,7 @@ class Run:
                 - setup.runtime.context_bytes(setup.device)
                 - weights
             )
-            reserved.append(weights + self._footprint.held_bytes(device, room))
+            reserved.append(weights + self.footprint.held_bytes(device, room))
         return reserved
 
     @property
@@ -290,11 +300,11 @@ class Run:
 
     @cached_property
     def pool_rows(self) -> list[PoolRow]:
-        return [PoolRow(name, *use) for name, use in zip(self._names, self._footprint.pools, strict=False)]
+        return [PoolRow(name, *use) for name, use in zip(self._names, self.footprint.pools, strict=False)]
 
     def buffer_rows(self) -> Iterator[BufferRow]:
         _ = self.pool_rows  # numbers the blocks
-        footprint, time_s = self._footprint, self._time_s
+        footprint, time_s = self.footprint, self._time_s
         for device, buffers, top in zip(self._names, footprint.buffers, footprint.peaks, strict=False):
             peak = top.moment
             for b in buffers:
@@ -341,7 +351,7 @@ class Run:
         return self._event_s(self._events[moment - 1]) if moment else 0.0
 
     @cached_property
-    def _footprint(self) -> Footprint:
+    def footprint(self) -> Footprint:
         kernels = tuple([task.kernel for task in self.order])
 
         def follow() -> Footprint:

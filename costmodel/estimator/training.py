@@ -1,6 +1,6 @@
 """A training step in the engine: its micro-batches, its program, and where its time and memory go."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from costmodel.binding.dimensions import Bindings, Dimensions, batch_axis
 from costmodel.common.errors import OptionError
-from costmodel.estimator.module_paths import modules_of
+from costmodel.estimator.module_paths import with_modules
 from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.ir.node import Node
 from costmodel.ir.program import Pass, Program
-from costmodel.ir.step import Phase, Role
+from costmodel.ir.step import Phase, Role, Step, Value
 from costmodel.ir.work import Trait, Work
 from costmodel.passes.precision import EIGHT_BITS, retype
 from costmodel.passes.training.options import Training
+from costmodel.passes.training.parameters import Choice
 from costmodel.schedule.liveness import Buffer, Moment
 
 PHASES = ("forward", "backward", "recompute", "optimizer", "communication", "bubble")
@@ -78,10 +79,11 @@ def training_program(
     bound: Program,
     setup: DeviceSetup,
     micro_batches: int,
+    choice: Choice | None = None,
     between: Pass | None = None,
     after: Pass | None = None,
-) -> tuple[Program, int]:
-    """One step, and how many parameters it trains. `between` sees the forward pass, and `after` all."""
+) -> tuple[Program, dict[Value, Value]]:
+    """One step, and each trained parameter's gradient. `between` sees the forward pass, and `after` all."""
     from costmodel.passes.training.step import Setting, add_step, prepare
 
     settings, trainer = setup.settings, setup.runtime.trainer
@@ -93,10 +95,8 @@ def training_program(
         )
     if dtype in EIGHT_BITS:
         raise OptionError(f"Training in dtype={dtype!r} is not modelled. Use a 16-bit or a 32-bit type.")
-    program, modules = bound.fork(), modules_of(bound)
-    for step in program.steps:
-        step.module = modules.get(step.name, step.module)
-    choice = prepare(program, training, trainer)
+    program = with_modules(bound)
+    choice = prepare(program, training, trainer, choice)
     if between:
         between(program)
     retyped = partial(retype, usual_float="float32", memo=setup.cache.table("types"))
@@ -114,7 +114,7 @@ def training_program(
     gradients = add_step(program, choice, training, setting)
     if after:
         after(program)
-    return program.freeze(), sum(weight.tensor.size for weight in gradients)
+    return program.freeze(), gradients
 
 
 def time_by_phase(order: Sequence[KernelTask], latency_s: float) -> dict[str, float]:
@@ -137,13 +137,15 @@ def memory_by_kind(weight_bytes: int, buffers: Iterable[Buffer], moment: Moment)
     return held
 
 
-def model_macs(program: Program, work_of: Callable[[Node], Work]) -> int:
+def model_macs(
+    program: Program, work_of: Callable[[Node], Work], times: Callable[[Step], float] = lambda step: 1
+) -> float:
     """The multiply-adds of the forward and backward passes, without any that are made a second time."""
-    runs: Counter[Node] = Counter()
+    runs: dict[Node, float] = defaultdict(float)
     for step in program.steps:
         if not (step.folded or step.inserted or step.phase is Phase.RECOMPUTE):
-            runs[step.node] += step.repeats
-    total = 0
+            runs[step.node] += step.repeats * times(step)
+    total = 0.0
     for node, count in runs.items():
         work = work_of(node)
         scored_again = work.gemms[0].macs if work.attention and Trait.BACKWARD in work.traits else 0

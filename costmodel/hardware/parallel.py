@@ -6,7 +6,7 @@ from numbers import Integral
 from costmodel.common.errors import OptionError
 from costmodel.common.limits import MAX_DEVICES
 
-_SWITCHES = ("sequence_parallel", "overlap_tp", "overlap_dp")
+_SWITCHES = ("sequence_parallel", "overlap_tp", "overlap_dp", "balance_stages")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,8 @@ class Parallel:
     overlap_tp: bool = False
     #: Whether gradients are reduced while the backward pass goes on. None: as the runtime does.
     overlap_dp: bool | None = None
+    #: Whether the last stage, which has the output layer, gets fewer layers where that evens the stages out.
+    balance_stages: bool = True
 
     def __post_init__(self) -> None:
         for name, value in vars(self).copy().items():

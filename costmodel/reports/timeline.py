@@ -31,6 +31,9 @@ def spans(result: Estimate | Profile) -> Iterator[Span]:
     if not isinstance(result, Estimate):
         yield from map(Span._make, result.kernels[list(Span._fields)].itertuples(index=False))
         return
+    if jobs := result.rows("timeline"):
+        yield from (Span(job.lane, job.name, job.kind, job.start_s, job.end_s, (), 1) for job in jobs)
+        return
     for k in result.rows("kernels"):
         # The lane is idle while it waits for the host.
         yield Span(k.lane, k.name, k.op, min(k.start_s + k.wait_s, k.end_s), k.end_s, k.nodes, k.repeats)

@@ -115,6 +115,8 @@ MEGATRON = replace(
         holds_gradients=True,
         widened_gradients=frozenset({"bfloat16"}),
         fused_loss=True,
+        # Its recipes turn the overlap on together with the distributed optimiser.
+        overlaps_from_zero=1,
     ),
     notes=partial(gpu_only_notes, "megatron"),
 )

@@ -30,8 +30,14 @@ def collective_time(work: Work, target: UniformCluster | Device, model: TimeMode
     if isinstance(target, Device):
         target = Cluster.of(target, work.collective.ranks * work.collective.stride)
     time_s = collective_s(work.collective, target, Trait.PEER_MEMORY in work.traits)
-    calls = 1.0 if Trait.PEER_MEMORY in work.traits else shipped_defaults().issue_kernels
-    return Timing(time_s, 0.0, time_s, "transfer", model.time(_SMALL_KERNEL).issue_s * calls)
+    issue_s = (
+        model.time(_SMALL_KERNEL).issue_s if Trait.PEER_MEMORY in work.traits else collective_issue_s(model)
+    )
+    return Timing(time_s, 0.0, time_s, "transfer", issue_s)
+
+
+def collective_issue_s(model: TimeModel) -> float:
+    return model.time(_SMALL_KERNEL).issue_s * shipped_defaults().issue_kernels
 
 
 def collective_s(

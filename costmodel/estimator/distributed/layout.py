@@ -1,14 +1,16 @@
 """A parallel layout on a cluster: which devices it takes, and what each replica and stage gets."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 from costmodel.binding.dimensions import Bindings
 from costmodel.common.errors import OptionError
+from costmodel.estimator.module_paths import with_modules
 from costmodel.hardware.cluster import Cluster, UniformCluster
 from costmodel.hardware.parallel import Parallel
 from costmodel.hardware.spec import Device
+from costmodel.ir.program import Program
 from costmodel.timing.collectives import link_between
 
 #: Each has a lane, and a link to every other.
@@ -57,6 +59,29 @@ class Layout:
             name: share(size) if "batch" in name.lower() else size for name, size in bindings.dims.items()
         }
         return replace(bindings, batch=bindings.batch and share(bindings.batch), dims=dims)
+
+    def rank_program(self, whole: Program) -> Program:
+        """For inference: a rank's share of every stage, each step on the stage that runs it."""
+        from costmodel.passes.sharding.rank import shard
+        from costmodel.passes.sharding.stages import place_in_stages
+
+        parallel = self.parallel
+        if parallel.zero:
+            raise OptionError(f"zero={parallel.zero} divides the state of training, so it needs training=.")
+        if parallel.devices == parallel.dp and parallel.ep == 1:
+            return whole
+        program = with_modules(whole) if parallel.pp > 1 else whole.fork()
+        if parallel.pp > 1:
+            place_in_stages(program, parallel, self.stage_names)
+        shard(program, parallel)
+        return program.freeze()
+
+    @property
+    def rank_key(self) -> Hashable:
+        """Equal for the layouts in which one rank does the same with a layer, in the same time."""
+        own, cluster = self.parallel, self.cluster
+        splits = (own.tp, own.cp, own.ep, own.sequence_parallel, own.overlap_tp)
+        return *splits, cluster.device, cluster.per_node, cluster.network_gb_s
 
     def notes(self, bindings: Bindings) -> Iterator[str]:
         cluster, device = self.cluster, self.cluster.device

@@ -1,28 +1,11 @@
 """One rank's program: each split in turn."""
 
-from collections.abc import Sequence
-
-from costmodel.common.errors import OptionError
 from costmodel.hardware.parallel import Parallel
 from costmodel.ir.program import Program
 from costmodel.passes.sharding.experts import split_experts
 from costmodel.passes.sharding.sequences import split_between_blocks, split_context
 from costmodel.passes.sharding.splitting import Group
-from costmodel.passes.sharding.stages import place_in_stages
 from costmodel.passes.sharding.tensors import merge_sums, split_tensors
-
-
-def rank_program(whole: Program, parallel: Parallel, stage_names: Sequence[str]) -> Program:
-    """For inference: a rank's share of every stage, each step on the stage that runs it."""
-    if parallel.zero:
-        raise OptionError(f"zero={parallel.zero} divides the state of training, so it needs training=.")
-    if parallel.devices == parallel.dp and parallel.ep == 1:
-        return whole
-    program = whole.fork()
-    if parallel.pp > 1:
-        place_in_stages(program, parallel, stage_names)
-    shard(program, parallel)
-    return program.freeze()
 
 
 def shard(program: Program, parallel: Parallel, training: bool = False) -> None:

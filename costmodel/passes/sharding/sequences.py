@@ -4,7 +4,7 @@ from math import gcd
 
 from costmodel.common.errors import OptionError
 from costmodel.ir.program import Program
-from costmodel.ir.step import Step, Value
+from costmodel.ir.step import Phase, Step, Value
 from costmodel.ir.tensor import Shape
 from costmodel.ops.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, SHARE
 from costmodel.passes.sharding.axes import ATTENTIONS, Axis, Passage, by_heads
@@ -107,3 +107,18 @@ def split_between_blocks(program: Program, group: Group, joins_outputs: bool) ->
 def _become(program: Program, step: Step, op: str) -> None:
     attrs = {**step.attrs, "shape": step.output.tensor.shape}
     program.fuse([step], op, step.inputs, attrs).absorbed = None
+
+
+def gather_again(program: Program) -> None:
+    """The backward pass gathers a block's input anew, so that only a rank's own tokens are saved for it."""
+    for gathering in program.steps_of(ALL_GATHER):
+        readers = [step for step in program.slots(gathering.output) if step[0].phase is Phase.BACKWARD]
+        if readers and gathering.phase is not Phase.BACKWARD:
+            first = min((step for step, _ in readers), key=lambda step: step.position)
+            again = Value(f"{gathering.output.name}:again", gathering.output.tensor)
+            step = program.add(
+                first, ALL_GATHER, again.name, gathering.inputs, [again], gathering.attrs, False
+            )
+            step.position -= 1
+            for reader, slot in readers:
+                program.set_input(reader, slot, again)

@@ -126,3 +126,5 @@ class Trainer(NamedTuple):
     widened_gradients: frozenset[str] = frozenset()
     #: Its cross-entropy turns the logits into their own gradient, in place.
     fused_loss: bool = False
+    #: From this ZeRO stage on, replicas exchange gradients and weights while the passes go on.
+    overlaps_from_zero: int = 0

@@ -36,12 +36,12 @@ class Setting(NamedTuple):
     autocast: Pass | None = None
 
 
-def prepare(program: Program, training: Training, trainer: Trainer) -> Choice:
+def prepare(program: Program, training: Training, trainer: Trainer, choice: Choice | None = None) -> Choice:
     """Choose what is trained, and make the program what it is in `train()` mode. It may then be sharded."""
     if conflicted := next((step for step in program.steps if step.conflicted), None):
         cause = conflicted.caveats[0]
         raise GraphError(f"Node {conflicted.name!r} cannot be trained: {cause.detail}; fix: {cause.fix}.")
-    choice = choose_parameters(program, training)
+    choice = choice or choose_parameters(program, training)
     _fold_what_is_frozen(program, choice)
     if trainer.recognise:
         trainer.recognise(program)

@@ -61,6 +61,7 @@ def conditions(estimate: Estimate | Side) -> str:
     """The runtime, precision and sizes that were estimated."""
     parts = [
         estimate.runtime,
+        _layout(estimate) if isinstance(estimate, Estimate) else None,
         _launching(estimate) if isinstance(estimate, Estimate) else None,
         _host(estimate) if isinstance(estimate, Estimate) else None,
         f"training with {estimate.training}"
@@ -85,6 +86,12 @@ def phases(estimate: Estimate) -> str:
 def training_rate(estimate: Estimate) -> str:
     rate = f"{estimate.samples_per_s:,.1f} samples a second, " if estimate.samples_per_s else ""
     return f"{rate}MFU {percent(estimate.mfu or 0.0)}"
+
+
+def _layout(estimate: Estimate) -> str | None:
+    return estimate.parallel and ", ".join(
+        f"{name}={value}" for name, value in estimate.parallel.chosen().items()
+    )
 
 
 def _launching(estimate: Estimate) -> str | None:
@@ -182,7 +189,8 @@ def _answer(estimate: Estimate) -> Iterator[str]:
     if waiting := host_wait(estimate):
         yield f"  Host         {waiting}"
     devices = estimate.rows("memory")
-    for index, device in enumerate(devices):
+    fullest = [max(devices, key=lambda device: device.peak_bytes)] if estimate.parallel else devices
+    for index, device in enumerate(fullest):
         label, name = "" if index else "Peak memory", f"{device.name}: " * (len(devices) > 1)
         peak = f"{size(device.peak_bytes)} ({memory_parts(device, estimate)})"
         yield f"  {label:<13}{name}{peak}; {memory_verdict(estimate, device)}"
@@ -193,7 +201,13 @@ def _answer(estimate: Estimate) -> Iterator[str]:
         f"  Work         {count(estimate.macs)} MACs, {count(estimate.flops)} FLOPs, "
         f"{count(estimate.parameters)} parameters{trained}"
     )
-    if len(lanes := estimate.rows("lanes")) > 1:
+    lanes = estimate.rows("lanes")
+    if estimate.parallel and estimate.parallel.pp > 1:
+        shares = [
+            percent(pick(lane.utilisation for lane in lanes if lane.kind == "device")) for pick in (min, max)
+        ]
+        yield f"  Busy         each stage {' to '.join(dict.fromkeys(shares))}"
+    elif len(lanes) > 1:
         yield f"  Busy         {', '.join(f'{lane.name} {percent(lane.utilisation)}' for lane in lanes)}"
 
 
