@@ -1,4 +1,4 @@
-"""The order in which a stage of a pipeline takes its passes: one forward, one backward, as Megatron-LM does."""
+"""The order in which a pipeline's stage takes its passes: one forward, one backward, as in Megatron-LM."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ class Turn(NamedTuple):
 
 
 def turns_of(stage: int, stages: int, virtual_stages: int, micro_batches: int) -> list[Turn]:
-    """Forward passes until the pipeline behind is full, then one of each in turn, then the backward ones left.
+    """Forward passes until the pipeline behind is full, then one of each in turn, then the rest.
 
     With virtual stages, micro-batches go in groups of `stages`, which must divide them.
     """

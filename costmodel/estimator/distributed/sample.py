@@ -223,7 +223,7 @@ def key_of(task: KernelTask) -> Key:
 def _hidden_s(tasks: Sequence[KernelTask], piecewise: bool) -> float:
     """What a stream for collectives gains. One may start beside the kernel before it, unless it reads that.
 
-    `piecewise`: a product also works on the pieces of a gather as they come, and sends its own as they are done.
+    `piecewise`: a product works on a gather's pieces as they come, and sends its own as they are done.
     """
     ends: dict[Value | None, list[Task]] = {}
     lanes: dict[str, list[Task]] = {"device": [], "links": []}

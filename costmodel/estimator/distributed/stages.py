@@ -138,7 +138,7 @@ def stages_of(sample: Sample, layout: Layout, replicas: Replicas) -> list[Stage]
 
 
 def _balanced(sample: Sample, even: list[range]) -> list[range]:
-    """The last stage, which has the output layer, hands layers to the others while that shortens the longest."""
+    """The last stage has the output layer, so it hands layers to the others if that shortens the longest."""
     passes = [
         [sample.segment(layer, back) for back in (False, True)] for layer in range(len(sample.standing))
     ]

@@ -52,7 +52,7 @@ class Spent(NamedTuple):
 
 
 class Timetable:
-    """Only a few rounds of micro-batches are scheduled. Each of the others takes as long as the steady one."""
+    """Only a few rounds of micro-batches are scheduled. Each other takes as long as the steady one."""
 
     def __init__(
         self, sample: Sample, layout: Layout, stages: Sequence[Stage], replicas: Replicas, micro_batches: int
@@ -152,7 +152,7 @@ class Timetable:
             job.needs = self._lanes[_stream(stage)][-1:]
 
     def _pieces_of(self, stage: Stage, turn: Turn, by_layer: bool) -> list[_Piece]:
-        """Alone, a stage's host runs ahead all through the step. In a pipeline it waits for each pass's input."""
+        """Alone, a stage's host runs ahead throughout. In a pipeline it waits for each pass's input."""
         key = (turn.chunk, turn.backward, by_layer)
         if key not in self._pieces:
             layers = stage.chunks[turn.chunk][:: -1 if turn.backward else 1]
@@ -184,7 +184,7 @@ class Timetable:
                     ends[0].needs = [*ends[0].needs, sent]
 
     def _lay_updates(self) -> None:
-        """The gradients' norm is that of all stages, so no optimiser starts before every gradient is there."""
+        """The gradients' norm is that of all stages, so no optimiser starts before all are there."""
         stages, replicas, whole = self._stages, self._replicas, self._sample.optimizer
         complete = [
             job for stage in stages for lane in (stage.name, _stream(stage)) for job in self._lanes[lane][-1:]
