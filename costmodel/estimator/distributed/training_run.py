@@ -32,7 +32,7 @@ class ParallelStep(Run):
         self._timetable = Timetable(sample, layout, self._stages, replicas, batches.count)
         self._alike = Counter(sample.standing)
         run, samples = sample.run, batches.samples and batches.samples * layout.parallel.dp
-        facts = StepFacts(batches._replace(samples=samples), sample.whole_trained)
+        facts = StepFacts(replace(batches, samples=samples), sample.whole_trained)
         super().__init__(run.stored, run.lowered, [setup], run.models, self._totals(), None, run.cache, facts)
 
     def _times_run(self, step: Step) -> float:
