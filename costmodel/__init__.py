@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     from costmodel.planning.generation import estimate_llm as estimate_llm
     from costmodel.planning.largest_batch import LargestBatch as LargestBatch
     from costmodel.planning.largest_batch import max_batch as max_batch
+    from costmodel.planning.pipeline_result import PipelineEstimate as PipelineEstimate
+    from costmodel.planning.pipelines import Part as Part
+    from costmodel.planning.pipelines import estimate_pipeline as estimate_pipeline
+    from costmodel.planning.sizing import size_device as size_device
     from costmodel.planning.sweeping import sweep as sweep
     from costmodel.profiles.budget import Budget as Budget
     from costmodel.profiles.budget import check_budget as check_budget
@@ -59,6 +63,8 @@ _HOMES = {
     "Node": "ir.node",
     "OpCost": "ir.work",
     "Parallel": "hardware.parallel",
+    "Part": "planning.pipelines",
+    "PipelineEstimate": "planning.pipeline_result",
     "Profile": "profiles.profile",
     "ReadyQueue": "schedule.scheduler",
     "Task": "schedule.scheduler",
@@ -71,6 +77,7 @@ _HOMES = {
     "devices": "hardware.catalog",
     "estimate": "estimator.engine",
     "estimate_llm": "planning.generation",
+    "estimate_pipeline": "planning.pipelines",
     "fit_card": "calibration.gpu.card_fit",
     "from_torch": "frontends.pytorch.reader",
     "load": "estimator.sources",
@@ -79,6 +86,7 @@ _HOMES = {
     "read_profile": "profiles.readers",
     "read_report": "reports.saved",
     "save_graph": "estimator.sources",
+    "size_device": "planning.sizing",
     "sweep": "planning.sweeping",
     "write_report": "reports.export",
 }
