@@ -25,6 +25,10 @@ Model = Annotated[
     ),
 ]
 DeviceName = Annotated[str, typer.Option("--device", "-d", help="A catalog name, a spec file, or 'host'.")]
+Fallback = Annotated[
+    str | None,
+    typer.Option(help="The CPU that runs what an accelerator lacks: a catalog name or a spec file."),
+]
 Batch = Annotated[int | None, typer.Option(help="Size of the inputs' leading free dimension.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="Bind a dimension: seq=128. Repeatable.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", help="Pin a tensor: x=1x3x320x320. Repeatable.")]
@@ -32,7 +36,8 @@ Values = Annotated[list[str] | None, typer.Option("--value", help="Steer the gra
 Dtype = Annotated[str | None, typer.Option(help="What-if precision, such as float16, tf32 or int8.")]
 WeightDtype = Annotated[str | None, typer.Option(help="Weight-only quantisation, such as int4.")]
 RuntimeName = Annotated[
-    str | None, typer.Option("--runtime", help="plain, onnxruntime, pytorch, pytorch-compile or tensorrt.")
+    str | None,
+    typer.Option("--runtime", help="plain, onnxruntime, pytorch, pytorch-compile, tensorrt or aot."),
 ]
 CudaGraph = Annotated[
     bool | None,
@@ -96,6 +101,18 @@ def parse_edits(texts: list[str] | None) -> dict[str, Any] | None:
         else:
             edits.setdefault(name, []).append(value)
     return edits or None
+
+
+def with_fallback(device: str, cpu: str | None) -> dict[str, Any]:
+    """The `device` and `placement` that --device and --fallback stand for."""
+    if cpu is None:
+        return {"device": device}
+    from costmodel.hardware.cluster import Cluster
+
+    board = Cluster({"npu": device, "cpu": cpu})
+    if [member.kind for member in board.devices.values()] != ["accelerator", "cpu"]:
+        raise OptionError("--fallback names a CPU, for a --device whose kind is accelerator.")
+    return {"device": board, "placement": {"*": "npu"}}
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
