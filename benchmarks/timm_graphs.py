@@ -27,7 +27,7 @@ def read(path):
     return pickle.loads(path.read_bytes())
 
 
-def _trace(cache, model, side):
+def trace(cache, model, side):
     import timm.utils
     import torch
 
@@ -78,7 +78,7 @@ def main():
     for model, side in random.Random(0).sample(sorted(wanted), len(wanted)):
         if not path_of(arguments.cache, model, side).exists():
             with collector_paused():
-                _trace(arguments.cache, model, side)
+                trace(arguments.cache, model, side)
 
 
 if __name__ == "__main__":

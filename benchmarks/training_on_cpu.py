@@ -27,7 +27,8 @@ def text_model(kind, config, batch, length):
 
 
 def bert():
-    config = transformers.BertConfig(4096, 256, 6, 4, 1024)
+    sizes = {"num_hidden_layers": 6, "num_attention_heads": 4, "intermediate_size": 1024}
+    config = transformers.BertConfig(vocab_size=4096, hidden_size=256, **sizes)
     return text_model(transformers.BertForMaskedLM, config, 8, 256)
 
 
@@ -67,8 +68,8 @@ MODELS = {
 }
 
 
-def compared(name, mode):
-    """The errors of the multiply-adds and of the peak."""
+def measured(name, mode):
+    """The model's graph, how it is trained, and the real step."""
     build, targets = MODELS[name]
     module, inputs = build()
     graph, training = costmodel.from_torch(module, inputs), Training()
@@ -80,7 +81,12 @@ def compared(name, mode):
     elif mode == "LoRA":
         training = Training(lora_rank=RANK, lora_targets=targets)
         adapt(module, targets, RANK)
-    predicted, real = costmodel.estimate(graph, "rpi5", training=training), real_step(module, inputs)
+    return graph, training, real_step(module, inputs)
+
+
+def compared(graph, training, real):
+    """The errors of the multiply-adds and of the peak. Neither depends on which CPU it is."""
+    predicted = costmodel.estimate(graph, "rpi5", training=training)
     errors = predicted.macs / real.macs - 1, predicted.peak_memory_bytes / real.peak_bytes - 1
     marked = f"  {len(predicted.inaccurate_nodes)} marked" * bool(predicted.inaccurate_nodes)
     sizes = f"{real.macs / 1e9:8.2f} G {errors[0]:+7.2%} {real.peak_bytes / 2**20:8.0f} MiB {errors[1]:+7.2%}"
@@ -93,7 +99,7 @@ def main(names):
     errors = []
     for name in names:
         for mode in ("whole", "half frozen", "LoRA"):
-            found, text = compared(name, mode)
+            found, text = compared(*measured(name, mode))
             errors.append(found)
             print(f"{name:<16} {mode:<12} {text}", flush=True)
     for what, column in zip(("MACs", "peak memory"), zip(*errors, strict=True), strict=True):

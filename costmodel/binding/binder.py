@@ -282,6 +282,7 @@ def bind(
         sources,
         set(wanted),
         calls=checked.calls,
+        frozen=frozenset(checked.settings.get("frozen", ())),
     )
 
 

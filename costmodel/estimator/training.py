@@ -96,6 +96,7 @@ def training_program(
     if dtype in EIGHT_BITS:
         raise OptionError(f"Training in dtype={dtype!r} is not modelled. Use a 16-bit or a 32-bit type.")
     program = with_modules(bound)
+    setup.runtime.load(program)
     choice = prepare(program, training, trainer, choice)
     if between:
         between(program)

@@ -34,6 +34,8 @@ class Call(NamedTuple):
     frees: tuple[str, ...] = ()
     #: What was assumed of values that the trace did not have.
     assumption: Caveat | None = None
+    #: It has dropout in training, at a rate that its module passed on as 0 in eval mode.
+    drops: bool = False
 
     def as_data(self) -> dict[str, Any]:
         """As a networkx node holds it: plain values, and no defaults."""
@@ -54,4 +56,5 @@ def read_call(data: Mapping[str, Any]) -> Call:
         str(call.overwrites),
         tuple(map(str, call.frees)),
         Caveat(Reason(reason), str(detail), str(fix)) if reason else None,
+        bool(call.drops),
     )

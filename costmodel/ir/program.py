@@ -41,6 +41,8 @@ class Program:
     editable: bool = False
     #: In a graph that was traced from PyTorch, the call that each step is part of, by the step's name.
     calls: Mapping[str, Call] = field(default_factory=dict)
+    #: The names of the weights that a traced module does not train: buffers, and frozen parameters.
+    frozen: frozenset[str] = frozenset()
     #: Grows with every change, so that a caller can tell whether a pass did anything.
     edits: int = field(default=0, init=False)
 

@@ -13,6 +13,8 @@ from costmodel.frontends.pytorch.examples import Examples
 from costmodel.frontends.pytorch.free_sizes import Size, Unfit, first_difference, sizes_in
 from costmodel.frontends.pytorch.tracing import drafted
 
+_DROPOUT_SETTINGS = ("attention_dropout", "attn_dropout", "attn_drop", "dropout_prob", "dropout")
+
 
 class FixedSizeError(GraphError):
     """A dimension that was to be free is not."""
@@ -32,7 +34,22 @@ def graph_of(module: Any, examples: Examples) -> "nx.DiGraph[str]":
     fitted = _fitted(module, examples, sizes, first) if sizes else {}
     graph = assembled(first, list(map(examples.declared_shape, examples.tensors)), fitted)
     graph.graph.update(name=name, default_dims=dict(examples.sizes))
+    _note_attention_dropout(graph, module)
     return graph
+
+
+def _note_attention_dropout(graph: "nx.DiGraph[str]", module: Any) -> None:
+    """Attention modules pass on a rate of 0 in eval mode. Their own is where the usual libraries keep it."""
+    called = [data for _, data in graph.nodes(data=True) if "call" in data]
+    unsure = [
+        d for d in called if d["op"] == "Attention" or (d["op"], d["call"]["name"]) == ("Identity", "dropout")
+    ]
+    owners = dict(module.named_modules()) if unsure else {}
+    for data in unsure:
+        settings = [getattr(owners.get(data["module"]), name, None) for name in _DROPOUT_SETTINGS]
+        rates = [rate for each in settings if isinstance(rate := getattr(each, "p", each), float)]
+        if rates and rates[0]:
+            data["call"]["drops"] = True
 
 
 def _drafted(module: Any, examples: Examples, sizes: Mapping[str, int]) -> Drafts:

@@ -9,7 +9,7 @@ from costmodel.ir.work import Kind, Trait, Work
 from costmodel.ops.counting import Ops, contiguous_run, work
 from costmodel.ops.rules import Emit, gradient, joint_gradient, rule
 
-ZEROS = "costmodel.Zeros"
+ZEROS, COPY = "costmodel.Zeros", "costmodel.Copy"
 #: Both write their second operand into their first, which holds zeros.
 _COPY_INTO, _ADD_INTO = "costmodel.CopyInto", "costmodel.AddInto"
 
@@ -17,6 +17,11 @@ _COPY_INTO, _ADD_INTO = "costmodel.CopyInto", "costmodel.AddInto"
 @rule(ZEROS)
 def zeros(node: Node) -> Work:
     return work(node, Kind.COPY, dtype=node.outputs[0].dtype, traits=[Trait.FILL])
+
+
+@rule(COPY)
+def copy(node: Node) -> Work:
+    return work(node, Kind.COPY)
 
 
 @rule(_COPY_INTO)

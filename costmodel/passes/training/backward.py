@@ -31,11 +31,13 @@ def accumulate(node: Node) -> Work:
     return mapping(node, Ops(1))
 
 
-def reached_by(steps: Sequence[Step], trained: Collection[Value]) -> set[Value]:
+def reached_by(program: Program, trained: Collection[Value]) -> set[Value]:
     """The values that need a gradient: the trained ones, and every float that is computed from one."""
-    reached = set(trained)
-    for step in steps:
-        if not step.folded and not reached.isdisjoint(step.inputs):
+    reached, calls = set(trained), program.calls
+    for step in program.steps:
+        if not reached.isdisjoint(step.inputs) and not (
+            step.name in calls and calls[step.name].name == "detach"
+        ):
             reached.update(
                 [value for value in step.outputs if value.tensor.dtype in FLOATS and value.tensor.size]
             )
@@ -57,7 +59,7 @@ class Backward:
 
     def run(self, losses: Sequence[Value], trained: Collection[Value]) -> dict[Value, Value]:
         """The gradient of each of `trained` that a loss depends on, in the order in which they are made."""
-        reached, gradients = reached_by(self._forward, trained), self._gradients
+        reached, gradients = reached_by(self._program, trained), self._gradients
         for loss in losses:
             self._step = self._program.producer(loss) or self._step
             gradients[loss] = self("costmodel.Zeros", like=loss)

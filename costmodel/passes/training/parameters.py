@@ -40,6 +40,10 @@ def choose_parameters(program: Program, training: Training) -> Choice:
         floats = _matching(program, "trainable", training.trainable, floats)
     elif training.lora_rank:
         floats = []
+    elif floats and not (floats := [value for value in floats if value.name not in program.frozen]):
+        raise OptionError(
+            f"No parameter of {program.name} requires a gradient. Training(trainable='*') trains them all."
+        )
     adapted = _adapted(program, training) if training.lora_rank else []
     if not floats and not adapted:
         raise GraphError(f"{program.name} has no parameter to train: none is a stored tensor of floats.")
@@ -79,18 +83,27 @@ def _linear_layers(program: Program) -> Iterator[tuple[Step, Value]]:
 
 
 def _matching(program: Program, option: str, patterns: Iterable[str], weights: list[Value]) -> list[Value]:
-    """A pattern matches whole dotted parts of a weight's name, or of the module that reads the weight."""
+    """A pattern matches whole dotted parts of a weight's name, or of the module that reads the weight.
+
+    A path from the model's root means just that place: `conv1` is not also `layer1.0.conv1`.
+    """
     names = {weight: _names(program, weight) for weight in weights}
+    by_name = {weight.name: weight for weight in weights}
+
+    def matches(wrapped: str) -> list[Value]:
+        return [w for w, known in names.items() if any(fnmatchcase(f".{name}.", wrapped) for name in known)]
+
     found: dict[Value, None] = {}
     for pattern in patterns:
-        wrapped = f"*.{pattern.strip('.')}.*"
-        matched = [
-            w for w, known in names.items() if any(fnmatchcase(f".{name}.", wrapped) for name in known)
-        ]
+        parts = pattern.strip(".")
+        matched = [by_name[pattern]] if pattern in by_name else []
+        matched = (
+            matched or (matches(f".{parts}.*") if option == "trainable" else []) or matches(f"*.{parts}.*")
+        )
         if not matched:
-            parts = [part for known in names.values() for name in known for part in (*name.split("."), name)]
+            known = [part for own in names.values() for name in own for part in (*name.split("."), name)]
             kind = "linear layer" if option == "lora_targets" else "parameter"
-            hint = suggest(pattern, dict.fromkeys(part for part in parts if not part.isdigit()))
+            hint = suggest(pattern, dict.fromkeys(part for part in known if not part.isdigit()))
             raise OptionError(f"{option}: {pattern!r} matches no {kind} of {program.name}. {hint}")
         found.update(dict.fromkeys(matched))
     return list(found)

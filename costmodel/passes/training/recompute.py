@@ -50,6 +50,7 @@ def _to_a_product(program: Program, step: Step, onwards: bool) -> list[Step]:
 
 def recompute(program: Program, segments: Sequence[list[Step]], made_for: Mapping[Step, list[Step]]) -> None:
     """The whole segment runs again, as in Megatron and PyTorch's reentrant checkpoints."""
+    calls = program.calls = dict(program.calls)
     for segment in segments:
         backward = [step for forward in segment for step in made_for.get(forward, ())]
         if not backward:
@@ -64,6 +65,8 @@ def recompute(program: Program, segments: Sequence[list[Step]], made_for: Mappin
                 again[value] = replace(value, name=f"{value.name}:recomputed", alias=again.get(value.alias))
             twin.outputs = tuple([again[value] for value in step.outputs])
             program.adopt(twin)
+            if call := calls.get(step.name):
+                calls[twin.name] = call._replace(id=-1 - call.id, overwrites="", frees=())
         for step in backward:
             for slot, saved in enumerate(step.inputs):
                 if saved in again:

@@ -1,6 +1,6 @@
 """From a forward program, bound at one micro-batch, to one optimiser step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,10 @@ from costmodel.ir.step import Role, Step, Value, scalar
 from costmodel.ir.stored_tensors import known_tensor
 from costmodel.ir.tensor import FLOATS, tensor
 from costmodel.ir.work import Work
+from costmodel.ops.gradients.movement import COPY
 from costmodel.ops.gradients.statistics import BATCH_STATISTICS
 from costmodel.passes.training.backward import Backward, reached_by
+from costmodel.passes.training.cpu_attention import unfuse_attention
 from costmodel.passes.training.loss import add_losses
 from costmodel.passes.training.options import Trainer, Training
 from costmodel.passes.training.parameters import Choice, add_adapters, choose_parameters
@@ -42,12 +44,12 @@ def prepare(program: Program, training: Training, trainer: Trainer, choice: Choi
         cause = conflicted.caveats[0]
         raise GraphError(f"Node {conflicted.name!r} cannot be trained: {cause.detail}; fix: {cause.fix}.")
     choice = choice or choose_parameters(program, training)
-    _fold_what_is_frozen(program, choice)
+    _unfold_what_is_trained(program, choice)
     if trainer.recognise:
         trainer.recognise(program)
-    for step in program.steps_of("Dropout"):
-        if _dropout_ratio(step):
-            program.fuse([step], step.op, [step.input(0), step.optional(1), _ON], step.attrs)
+    for step in program.steps_of("Dropout", "Identity"):
+        if _drops(program, step):
+            program.fuse([step], "Dropout", [step.input(0), step.optional(1), _ON], step.attrs)
     return choice
 
 
@@ -61,15 +63,18 @@ def add_step(program: Program, choice: Choice, training: Training, setting: Sett
         names.update(value.name for value in add_adapters(program, choice.adapted, training.lora_rank))
     if trainer.fuse:
         trainer.fuse(program, names)
+    if setting.on_cpu and program.has("Attention"):
+        unfuse_attention(program, reached_by(program, _trained(program, names)), _ON)
     if setting.autocast:
         setting.autocast(program)
     for step in program.steps_of("BatchNormalization"):
         _use_batch_statistics(program, step)
     trained = _trained(program, names)
     segments = segments_of(program, training.recompute)
-    losses = add_losses(program, reached_by(program.steps, trained), training.loss, trainer.fused_loss)
+    losses = add_losses(program, reached_by(program, trained), training.loss, trainer.fused_loss)
     backward = Backward(program, setting.work, setting.on_cpu)
     gradients = backward.run(losses, trained)
+    _save_what_is_overwritten(program, backward.made_for, segments)
     recompute(program, segments, backward.made_for)
     update = _update(training, setting)
     held, spared = accumulate(program, gradients, update)
@@ -81,26 +86,24 @@ def add_step(program: Program, choice: Choice, training: Training, setting: Sett
     return held
 
 
-def _fold_what_is_frozen(program: Program, choice: Choice) -> None:
+def _unfold_what_is_trained(program: Program, choice: Choice) -> None:
     """Arithmetic on trained weights runs in every step, just before its result is first read."""
-    steps = program.steps
-    trained = {weight for weight in program.weights if weight.name in choice.trained}
-    reached, first_read = reached_by(steps, trained), dict[Value | None, int]()
-    for step in reversed(steps):
-        if step.is_static and not step.folded:
-            step.folded = reached.isdisjoint(step.outputs)
+    reached = reached_by(program, {weight for weight in program.weights if weight.name in choice.trained})
+    first_read: dict[Value | None, int] = {}
+    for step in reversed(program.steps):
+        if step.folded and not reached.isdisjoint(step.inputs) and not reached.isdisjoint(step.outputs):
             read_at = [first_read[value] for value in step.outputs if value in first_read]
-            step.position = min(read_at, default=step.position)
+            step.folded, step.position = False, min(read_at, default=step.position)
         for value in step.inputs:
             first_read[value] = min(step.position, first_read.get(value, step.position))
+    program.edits += 1  # so that the steps are put in order again
 
 
-def _dropout_ratio(step: Step) -> float:
+def _drops(program: Program, step: Step) -> bool:
     """A ratio that is not known is taken to be above 0."""
-    if step.folded:
-        return 0.0
-    given = scalar(step.inputs[1]) if step.optional(1) else step.attrs.get("ratio")
-    return 0.5 if given is None else given
+    if step.folded or step.op == "Identity":
+        return step.name in program.calls and program.calls[step.name].drops
+    return (scalar(step.inputs[1]) if step.optional(1) else step.attrs.get("ratio")) != 0
 
 
 def _use_batch_statistics(program: Program, norm: Step) -> None:
@@ -114,6 +117,27 @@ def _use_batch_statistics(program: Program, norm: Step) -> None:
     running = norm.outputs[1:]
     program.fuse([norm], norm.op, [*norm.inputs[:3], *moments], attrs, outputs=norm.outputs[:1])
     program.outputs = [value for value in program.outputs if value not in running]
+
+
+def _save_what_is_overwritten(
+    program: Program, made_for: Mapping[Step, list[Step]], segments: Sequence[list[Step]]
+) -> None:
+    """A call that works in place first copies its operand, if its gradient needs that, as SiLU's does."""
+    segment_of = {step: segment for segment in segments for step in segment}
+    for step, made in made_for.items() if program.calls else ():
+        call = program.calls.get(step.name)
+        source = program.values.get(call.overwrites) if call else None
+        if slots := [
+            (s, slot) for s in made for slot, value in enumerate(s.inputs) if value and value is source
+        ]:
+            assert source
+            saved = Value(f"{step.name}:saved", source.tensor, source.guesses)
+            copy = program.add(step, COPY, step.name, [source], [saved])
+            copy.position -= 1
+            if segment := segment_of.get(step):
+                segment.insert(segment.index(step), copy)
+            for reader, slot in slots:
+                program.set_input(reader, slot, saved)
 
 
 def _trained(program: Program, names: set[str]) -> set[Value]:

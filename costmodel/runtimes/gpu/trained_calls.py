@@ -1,10 +1,11 @@
 """Making each call that an exporter spelled out one operator, so that it gets the gradient of that call."""
 
+from math import prod
 from typing import Any
 
 from costmodel.ir.patterns import Match
 from costmodel.ir.program import Program
-from costmodel.ir.step import Value, derived, made_constant
+from costmodel.ir.step import Step, Value, derived, made_constant
 from costmodel.ops.fusion import operands_of
 from costmodel.passes.composites import is_decomposed_sdpa
 from costmodel.runtimes.gpu.calls import find_calls
@@ -21,12 +22,35 @@ _OF_ONE_OPERAND = {
 
 
 def recognise_calls(program: Program) -> None:
+    _join_unbinds(program)
     for name, found in list(find_calls(program, is_decomposed_sdpa)):
         # In a traced graph, arithmetic that the model's code spelled out stays as many calls.
         if len({call.id for step in found.steps if (call := program.calls.get(step.name))}) > 1:
             continue
         if not any(step.folded for step in found.steps) and (whole := _as_one_operator(program, name, found)):
-            program.fuse(found.led_by("main"), *whole, outputs=found.steps[-1].outputs)
+            # The last of a traced call's nodes has what is known of the call.
+            last = found.steps[-1]
+            program.fuse(found.led_by("main"), *whole, last.name if program.calls else "", last.outputs)
+
+
+def _join_unbinds(program: Program) -> None:
+    """`unbind` comes as a cut for each part, but its gradient stacks theirs, and pads none with zeros."""
+    siblings: dict[tuple[Value, int], list[Step]] = {}
+    for step in program.steps_of("Gather" if program.calls else "Slice"):
+        call, source = program.calls.get(step.name), step.input(0)
+        axes = (step.attrs.get("axis", 0),) if call else step.ints(3, "axes") or ()
+        if len(axes) == 1 and not step.is_static and (call is None or call.name == "unbind"):
+            siblings.setdefault((source, axes[0] % len(source.tensor.shape)), []).append(step)
+    for (source, axis), cuts in siblings.items():
+        shape = source.tensor.shape
+        if not 1 < len(cuts) == shape[axis] or {s.output.tensor.size * len(cuts) for s in cuts} != {
+            prod(shape)
+        }:
+            continue
+        parts = [derived(cut.output, "part", (*shape[:axis], 1, *shape[axis + 1 :])) for cut in cuts]
+        program.add(cuts[0], "Split", f"{cuts[0].name}:parts", [source], parts, {"axis": axis}, False)
+        for cut, part in zip(cuts, parts, strict=True):
+            program.fuse([cut], "Reshape", [part])
 
 
 def _as_one_operator(program: Program, name: str, found: Match) -> _Call | None:
