@@ -45,7 +45,8 @@ class DeviceSetup:
             settings.runtime or ("pytorch" if settings.training else default_runtime(device))
         )
         #: Only a GPU with a host that launches its kernels has such graphs.
-        self.cuda_graph = bool(settings.cuda_graph and device.kind == "gpu" and self.runtime.host)
+        replays = self.runtime.cuda_graph if settings.cuda_graph is None else settings.cuda_graph
+        self.cuda_graph = bool(replays and device.kind == "gpu" and self.runtime.host)
         self.host = Host(replays=True) if self.cuda_graph else self.runtime.host
         #: A host issues this device's kernels, and runs ahead of them.
         self.is_launched = device.kind == "gpu" and self.host is not None
@@ -96,8 +97,13 @@ class Timer:
         self.model: TimeModel = self._timings.get("model") or self._timings.setdefault(
             "model", time_model(device, conditions, settings.op_estimator)
         )
+        self._retime = runtime.retime if setup.is_launched and not settings.op_estimator else None
 
     def time(self, work: Work) -> Timing:
+        timing, host = self._in_a_library(work), self._setup.host
+        return self._retime(work, timing, host) if self._retime and host else timing
+
+    def _in_a_library(self, work: Work) -> Timing:
         timing: Timing | None = self._timings.get(work)
         if timing is None and work.collective:
             layout = self._setup.layout

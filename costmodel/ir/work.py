@@ -102,6 +102,13 @@ class Trait(StrEnum):
     BACKWARD = auto()
     #: Runs on the calling thread alone.
     SERIAL = auto()
+    #: A grouped product of experts.
+    ROUTED = auto()
+    #: In a step that a serving engine cannot replay as a CUDA graph.
+    UNCAPTURED = auto()
+    #: No kernel, but the host's work: between two steps of `elements` sequences on `row` ranks; for a layer.
+    SCHEDULING = auto()
+    LAYER_CALL = auto()
     #: An all-reduce in which the ranks read each other's memory, where their links allow it.
     PEER_MEMORY = auto()
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import product
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +15,7 @@ import networkx as nx
 
 from costmodel.common.errors import CostModelError, OptionError
 from costmodel.common.names import UniqueNames
+from costmodel.common.progress import progress_bar
 from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware import catalog
@@ -169,7 +169,10 @@ def _run(
     """Adds to `outcomes`, and says whether Ctrl-C stopped it."""
     finished = run_here(work) if executor is None else run_on(executor, work)
     try:
-        with closing(finished), _progress_bar(sum(len(points) for _, points in work), progress) as advance:
+        with (
+            closing(finished),
+            progress_bar("sweep", sum(len(points) for _, points in work), progress) as advance,
+        ):
             for row, outcome in finished:
                 outcomes[row] = outcome
                 advance()
@@ -183,20 +186,3 @@ def _raise_if_one_argument_fails_all(outcomes: Iterable[Outcome]) -> None:
     first, *others = outcomes
     if isinstance(first, Failure) and first.argument_error and all(other == first for other in others):
         raise first.argument_error(first.message)
-
-
-@contextmanager
-def _progress_bar(total: int, shown: bool | None) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each point. None shows the bar on a terminal only."""
-    if not (sys.stderr.isatty() if shown is None else shown):
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    columns = ("sweep", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
-    # Jupyter's own form of the bar would need ipywidgets.
-    console = Console(stderr=True, force_jupyter=False)
-    with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda: bar.advance(task)

@@ -13,6 +13,7 @@ from costmodel.passes.composites import is_decomposed_sdpa
 from costmodel.passes.folding import fold_as_pytorch_does
 from costmodel.passes.spellings import einsum_as_matmul
 from costmodel.passes.training.options import Trainer
+from costmodel.runtimes.engines.generate import spell_as_transformers, with_python
 from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import Style
 from costmodel.runtimes.gpu.fusion import can_generate, fuse_kernels, joins_generated, work_of
@@ -35,6 +36,7 @@ def _lower_eager(program: Program, target: Target[None]) -> None:
     else:
         fuse_calls(program, target, is_decomposed_sdpa)
     lay_out(program, target, Style(channels_last, channels_last))
+    spell_as_transformers(program)
 
 
 def _lower_compiled(program: Program, target: Target[None]) -> None:
@@ -98,6 +100,7 @@ EAGER = Runtime(
     allocator=Allocator(slack=None, overwriting=frozenset({"Accumulate"}), follows_python=True),
     load=fold_as_pytorch_does,
     keeps_order=True,
+    retime=with_python,
     trainer=Trainer(recognise_calls),
     evidence={"gpu": Evidence.MODELS},
     missing_kernel=_missing_kernel,

@@ -15,6 +15,10 @@ _HOMES = {
     "pytorch-compile": "pytorch:COMPILED",
     "megatron": "megatron:MEGATRON",
     "tensorrt": "tensorrt:TENSORRT",
+    "vllm": "engines.lowering:VLLM",
+    "vllm-v0": "engines.lowering:VLLM_V0",
+    "sglang": "engines.lowering:SGLANG",
+    "tensorrt-llm": "engines.lowering:TENSORRT_LLM",
     "aot": "accelerator.compiler:AHEAD_OF_TIME",
 }
 RUNTIME_NAMES = tuple(_HOMES)

@@ -13,7 +13,7 @@ from costmodel.ir.step import Step
 from costmodel.ir.work import Kind, Work
 from costmodel.passes.folding import fold_weights
 from costmodel.passes.training.options import Trainer
-from costmodel.timing.model import Evidence, Host
+from costmodel.timing.model import Evidence, Host, Timing
 
 Capabilities = TypeVar("Capabilities", bound=Hashable)
 
@@ -68,6 +68,10 @@ class Runtime(Generic[Capabilities]):
     tf32: frozenset[Kind] = frozenset()
     #: None: no host and no real kernels, but a pure roofline.
     host: Host | None = None
+    #: It replays CUDA graphs unless told not to.
+    cuda_graph: bool = False
+    #: Turns a kernel's time in a library into its time in this runtime, on a GPU.
+    retime: Callable[[Work, Timing, Host], Timing] | None = None
     #: None: it takes no memory of its own.
     allocator: Allocator | None = None
     #: Its passes say which CPU kernel runs, and the CPU model is calibrated on those.

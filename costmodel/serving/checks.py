@@ -9,6 +9,7 @@ from costmodel.common.errors import LimitError, OptionError
 MAX_REQUESTS = 10_000_000
 MAX_INSTANCES = 4096
 MAX_DEVICES = 100_000
+MAX_TOKENS = 2**24
 MAX_WHOLE_NUMBER = 2**31 - 1
 # Beyond about 300 years a double no longer tells microseconds apart.
 MAX_SECONDS = 1e10

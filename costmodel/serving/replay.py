@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from costmodel.common.csv_tables import check_spelling, column_name, no_column, read_table
 from costmodel.common.errors import CostModelError, FileError, OptionError
 from costmodel.common.files import PathLike
-from costmodel.serving.checks import MAX_SECONDS, MAX_WHOLE_NUMBER, check_request_count
+from costmodel.serving.checks import MAX_SECONDS, MAX_TOKENS, MAX_WHOLE_NUMBER, check_request_count
 from costmodel.serving.workloads import Floats, Schedule, Traffic
 
 if TYPE_CHECKING:
@@ -30,7 +30,12 @@ _SHORTEST_FIRST = [unit for spellings in zip_longest(*_UNITS.values()) for unit 
 _SEND = [f"{name}_{unit}" for name in ("send", "send_time") for unit in _SHORTEST_FIRST]
 _TIMEOUT = [f"timeout_{unit}" for unit in _SHORTEST_FIRST]
 _SHAPE = ["shape", "input_shape", "seq_len", "seq_length", "sequence_length"]
-_OPTIONAL = ["batch_size", "priority", "key", *_SHAPE, *_TIMEOUT]
+#: A language model's two lengths, by our names and by those of the OpenAI API's usage and of common logs.
+_TOKENS = {
+    "prompt": ["prompt", "prompt_tokens", "input_tokens", "prompt_len", "input_len"],
+    "generate": ["generate", "completion_tokens", "output_tokens", "generated_tokens", "output_len"],
+}
+_OPTIONAL = ["batch_size", "priority", "key", *_SHAPE, *_TIMEOUT, *_TOKENS["prompt"], *_TOKENS["generate"]]
 # These are too far from the right spelling to be caught as typos, and too near to be ignored.
 _NEAR_MISSES = {
     **dict.fromkeys(("batch", "samples", "request_size"), "batch_size"),
@@ -45,6 +50,7 @@ class Replay:
 
     Times may instead be in `_ms`, `_us` or `_ns` columns. Equal `key` and size is an equal request to the
     cache. `shape` gives the sizes of a request's inputs, as in 1x128. Rows may come in any order.
+    `prompt` and `generate` are a language model's lengths, in tokens.
     """
 
     def __init__(self, requests: "pd.DataFrame | PathLike") -> None:
@@ -64,6 +70,13 @@ class Replay:
         self._traffic = replace(
             traffic, origin_s=origin_s, shape_labels=shape_labels, has_sizes=columns.has("batch_size")
         )
+        self._tokens = {kind: columns.tokens(names, self._rows) for kind, names in _TOKENS.items()}
+
+    def _lengths(self, kind: str) -> NDArray[np.int64] | None:
+        """Of "prompt" or "generate", in order of sending; None where the table has no such column."""
+        if isinstance(found := self._tokens[kind], CostModelError):
+            raise found
+        return found
 
     def schedule(self) -> Schedule:
         count, last_s = len(self._traffic), self._traffic.send_s[-1]
@@ -120,13 +133,25 @@ class _Columns:
         )
         return values
 
-    def whole_numbers(self, name: str, least: int) -> Floats:
+    def whole_numbers(
+        self, name: str, least: int, most: int = MAX_WHOLE_NUMBER, blank: int | None = None
+    ) -> Floats:
         if name not in self._cells:
             return np.full(self._count, float(least))
-        values = np.asarray(self._numbers(name, least), float)
-        is_valid = (values >= least) & (values <= MAX_WHOLE_NUMBER) & (values == np.floor(values))
-        self._require(is_valid, name, f"but must be a whole number from {least} to {MAX_WHOLE_NUMBER}")
+        values = np.asarray(self._numbers(name, least if blank is None else blank), float)
+        is_valid = (values >= least) & (values <= most) & (values == np.floor(values))
+        self._require(is_valid, name, f"but must be a whole number from {least} to {most}")
         return values
+
+    def tokens(self, names: list[str], rows: NDArray[np.intp]) -> NDArray[np.int64] | CostModelError | None:
+        """A fault is handed back, as a column of such a name means nothing to a model of another kind."""
+        name, *others = [*filter(self.has, names)] or [""]
+        try:
+            if others:
+                raise FileError(f"{self._source} has both {name!r} and {others[0]!r}. Keep one.")
+            return self.whole_numbers(name, 1, MAX_TOKENS, blank=0)[rows].astype(np.int64) if name else None
+        except CostModelError as error:
+            return error
 
     def codes(self, names: list[str]) -> tuple[NDArray[np.intp], tuple[str, ...]]:
         """Of the first of `names`: equal numbers for equal cells, -1 for empty ones, and their texts."""

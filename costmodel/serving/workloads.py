@@ -92,13 +92,22 @@ class Schedule:
 
 
 class Clients:
-    """Closed loop: each client sends again when it has its answer, until the time is up."""
+    """Closed loop: each client sends again when it has its answer, until the time is up or all are sent."""
 
-    def __init__(self, clients: int, duration_s: float, size: int, turnaround_s: float, retry_s: float):
+    def __init__(
+        self,
+        clients: int,
+        duration_s: float,
+        size: int,
+        turnaround_s: float,
+        retry_s: float,
+        most: int | None,
+    ) -> None:
         self.traffic = Traffic.of([])
         self.next_s = 0.0
-        self._due = [0.0] * clients
-        self._duration_s = duration_s
+        self._due = [0.0] * min(clients, most or clients)
+        self._duration_s = math.inf if most else duration_s
+        self._unsent = most - len(self._due) if most else math.inf
         self._size = size
         self._turnaround_s = turnaround_s
         self._retry_s = max(retry_s, turnaround_s)
@@ -118,15 +127,16 @@ class Clients:
 
     def answered(self, at_s: float, requests: int, refused: bool = False) -> None:
         again_s = at_s + (self._retry_s if refused else self._turnaround_s)
-        if again_s < self._duration_s:
-            for _ in range(requests):
+        if again_s < self._duration_s and self._unsent:
+            for _ in range(int(min(requests, self._unsent))):
                 heapq.heappush(self._due, again_s)
+                self._unsent -= 1
             self.next_s = self._due[0]
 
 
 @dataclass(frozen=True)
 class Poisson:
-    """Independent arrivals at `rate` requests a second, for `duration_s`.
+    """Independent arrivals at `rate` requests a second, for `duration_s`, or until `requests` have come.
 
     `batch_size` and `priority` are one value, or a mapping from value to its share of the requests. With
     `keys`, requests repeat so many distinct inputs, the n-th with weight 1 / n ** key_skew.
@@ -140,13 +150,17 @@ class Poisson:
     priority: Mix = 0
     keys: int | None = None
     key_skew: float = 1.0
+    requests: int | None = None
 
     def __post_init__(self) -> None:
         rate, duration_s = (
             number("rate", self.rate),
             seconds("duration_s", self.duration_s, may_be_zero=False),
         )
-        check_request_count(rate * duration_s)
+        check_request_count(
+            rate * duration_s if self.requests is None else whole_number("requests", self.requests)
+        )
+        seconds("requests / rate", (self.requests or 0) / rate)
         whole_number("seed", self.seed, least=0, most=math.inf)
         _shares("batch_size", self.batch_size, least=1)
         _shares("priority", self.priority, least=0)
@@ -156,7 +170,8 @@ class Poisson:
 
     def schedule(self) -> Schedule:
         random = np.random.default_rng(self.seed)
-        count = random.poisson(self.rate * self.duration_s)
+        count = self.requests or random.poisson(self.rate * self.duration_s)
+        span_s = self.requests / self.rate if self.requests else self.duration_s
         if count == 0:
             raise OptionError(
                 f"No request arrives in {self.duration_s:g} s at rate {self.rate:g}. Run longer."
@@ -165,19 +180,20 @@ class Poisson:
         def draw(values: NDArray[np.int64], weights: Floats) -> NDArray[np.int64]:
             return random.choice(values, count, p=weights / weights.sum()) if len(values) > 1 else values
 
-        send_s = np.sort(random.uniform(0, self.duration_s, count))
+        send_s = np.sort(random.uniform(0, span_s, count))
         sizes = draw(*_shares("batch_size", self.batch_size, least=1))
         priorities = draw(*_shares("priority", self.priority, least=0))
         ranks = np.arange(1, (self.keys or 0) + 1)
         keys = draw(ranks, ranks.astype(np.float64) ** -self.key_skew) if self.keys else UNIQUE_KEY
-        return Schedule(Traffic.of(send_s, sizes, priorities, key=keys), self.duration_s)
+        return Schedule(Traffic.of(send_s, sizes, priorities, key=keys), span_s)
 
 
 @dataclass(frozen=True)
 class Concurrency:
     """`clients` that each send a request, wait for the answer and send again, as perf_analyzer does.
 
-    A client that meets a full queue tries again after `retry_s`.
+    A client that meets a full queue tries again after `retry_s`. With `requests`, the run ends when so many
+    have been sent and answered, and not after `duration_s`.
     """
 
     clients: int
@@ -185,15 +201,20 @@ class Concurrency:
     _: KW_ONLY
     batch_size: int = 1
     retry_s: float = 0.001
+    requests: int | None = None
 
     def __post_init__(self) -> None:
         check_request_count(whole_number("clients", self.clients))
         seconds("duration_s", self.duration_s, may_be_zero=False)
         whole_number("batch_size", self.batch_size)
         seconds("retry_s", self.retry_s, may_be_zero=False)
+        if self.requests is not None:
+            check_request_count(whole_number("requests", self.requests))
 
     def start(self, turnaround_s: float) -> Clients:
-        return Clients(self.clients, self.duration_s, self.batch_size, turnaround_s, self.retry_s)
+        return Clients(
+            self.clients, self.duration_s, self.batch_size, turnaround_s, self.retry_s, self.requests
+        )
 
 
 def _shares(name: str, mix: Mix, least: int) -> tuple[NDArray[np.int64], Floats]:

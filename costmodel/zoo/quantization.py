@@ -41,6 +41,7 @@ FORMATS = {
         Format("int8", "int8", "int8"),
         Format("nvfp4", FLOAT4, FLOAT4, 16, FLOAT8),
         Format("mxfp4", FLOAT4, None, 32, "uint8"),
+        Format("fp8-weights", FLOAT8),
         Format("int8-weights", "int8", None, _WIDE_BLOCK),
         Format("int4-weights", "int4", None, _WIDE_BLOCK),
     )
@@ -221,4 +222,8 @@ def _group_format(group: Fields) -> Format:
     if bits not in (4, 8):
         raise _Unknown(f"has floats of {bits} bits")
     form = FORMATS["fp8" if bits == 8 else "mxfp4" if size == 32 else "nvfp4"]
-    return form if activations or form.activations is None else form._replace(activations=None)
+    return (
+        form
+        if activations or form.activations is None
+        else form._replace(name=f"{form.name}-weights", activations=None)
+    )

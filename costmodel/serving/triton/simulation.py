@@ -131,7 +131,9 @@ def _arrivals(server: Server, workload: Workload) -> Arrivals:
     settings = server.settings
     cache_s = settings.cache_lookup_s + settings.cache_insertion_s if server.caches else 0.0
     turnaround_s = settings.request_overhead_s + cache_s
-    check_request_count(workload.duration_s * _closed_loop_rate(server, workload, turnaround_s))
+    check_request_count(
+        workload.requests or workload.duration_s * _closed_loop_rate(server, workload, turnaround_s)
+    )
     return workload.start(turnaround_s)
 
 

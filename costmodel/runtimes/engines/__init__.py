@@ -1,0 +1,1 @@
+"""The engines that serve language models. They are one runtime with a table of settings."""

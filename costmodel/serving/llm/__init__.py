@@ -1,0 +1,1 @@
+"""Serving language models: an engine's scheduler under a workload, and the cheapest deployment."""
