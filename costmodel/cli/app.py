@@ -2,7 +2,7 @@
 
 import typer
 
-from costmodel.cli import advise, compare, devices, estimate, measure, serving, sweep
+from costmodel.cli import advise, compare, devices, estimate, llm, measure, serving, sweep
 from costmodel.cli.guard import GuardedCommand
 
 app = typer.Typer(
@@ -22,7 +22,9 @@ app.command("measure")(measure.command)
 app.command("profile")(measure.read_command)
 app.command("compare")(compare.command)
 app.command("sweep")(sweep.command)
-app.command("llm")(estimate.llm_command)
+app.command("llm")(llm.estimate_command)
+serving.app.command("simulate-llm")(llm.simulate_command)
+serving.app.command("plan-llm")(llm.plan_command)
 app.add_typer(serving.app, name="serving")
 app.command("report")(estimate.report_command)
 

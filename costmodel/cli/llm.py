@@ -18,18 +18,24 @@ Prompts = Annotated[str, typer.Option(help="Tokens in each prompt, or lengths to
 Answers = Annotated[str, typer.Option(help="Tokens in each answer, or lengths to draw from.")]
 Engine = Annotated[
     str | None,
-    typer.Option("--runtime", help="vllm, vllm-v0, sglang, tensorrt-llm or another. Default: vllm where it runs."),
+    typer.Option(
+        "--runtime", help="vllm, vllm-v0, sglang, tensorrt-llm or another. Default: vllm where it runs."
+    ),
 ]
 _QUANTIZATIONS = "fp8, int8, nvfp4, mxfp4, int8-weights, int4-weights or none"
 Quantization = Annotated[str | None, typer.Option(help=f"{_QUANTIZATIONS}. Default: the checkpoint's.")]
-KvDtype = Annotated[str | None, typer.Option(help="Of the KV cache, such as float8. Default: the checkpoint's.")]
+KvDtype = Annotated[
+    str | None, typer.Option(help="Of the KV cache, such as float8. Default: the checkpoint's.")
+]
 Dtype = Annotated[str | None, typer.Option(help="Of the activations: float16, bfloat16 or float32.")]
 Tp = Annotated[int, typer.Option(help="Devices that split each layer.")]
 Pp = Annotated[int, typer.Option(help="Stages of a pipeline.")]
 Ep = Annotated[int, typer.Option(help="Of the --tp devices, those that the experts are spread over.")]
 Dp = Annotated[int, typer.Option(help="Replicas.")]
 Price = Annotated[float | None, typer.Option(help="One device's cost an hour.")]
-MemoryShare = Annotated[float | None, typer.Option(help="The memory that the engine takes. Default: its own.")]
+MemoryShare = Annotated[
+    float | None, typer.Option(help="The memory that the engine takes. Default: its own.")
+]
 BatchedTokens = Annotated[int | None, typer.Option(help="The most tokens in a step. Default: the engine's.")]
 Sequences = Annotated[int | None, typer.Option(help="The most running requests. Default: the engine's.")]
 CachedShare = Annotated[float, typer.Option(help="The share of each prompt that the prefix cache holds.")]
@@ -44,7 +50,9 @@ _AS_GIVEN = (
 def estimate_command(
     config: Config,
     device: common.DeviceName,
-    batch: Annotated[int | None, typer.Option(help="Sequences generated together. Default: one a replica.")] = None,
+    batch: Annotated[
+        int | None, typer.Option(help="Sequences generated together. Default: one a replica.")
+    ] = None,
     prompt: Annotated[int, typer.Option(help="Tokens in each prompt.")] = 512,
     generate: Annotated[int, typer.Option(help="Tokens in each answer.")] = 128,
     runtime: Engine = None,
@@ -79,7 +87,9 @@ def simulate_command(
     config: Config,
     device: common.DeviceName,
     rate: Annotated[float | None, typer.Option(help="Poisson arrivals, in requests a second.")] = None,
-    clients: Annotated[int | None, typer.Option(help="Or so many clients that each wait for an answer.")] = None,
+    clients: Annotated[
+        int | None, typer.Option(help="Or so many clients that each wait for an answer.")
+    ] = None,
     replay: Annotated[str | None, typer.Option(help="Or a CSV file of send_s, prompt and generate.")] = None,
     duration_s: Annotated[float, typer.Option(help="How long --rate or --clients lasts.")] = 60.0,
     requests: Annotated[int | None, typer.Option(help="Or how many requests they send.")] = None,
@@ -127,8 +137,12 @@ def plan_command(
     prompt: Prompts = "512",
     generate: Answers = "128",
     cached_share: CachedShare = 0.0,
-    prices: Annotated[list[str] | None, typer.Option("--price", help="A device's cost an hour: l4=0.80.")] = None,
-    runtimes: Annotated[list[str] | None, typer.Option("--runtime", help="Engines to try. Default: vllm.")] = None,
+    prices: Annotated[
+        list[str] | None, typer.Option("--price", help="A device's cost an hour: l4=0.80.")
+    ] = None,
+    runtimes: Annotated[
+        list[str] | None, typer.Option("--runtime", help="Engines to try. Default: vllm.")
+    ] = None,
     quantizations: Annotated[
         list[str] | None,
         typer.Option("--quantization", help=f"To try: {_QUANTIZATIONS}. Default: the checkpoint's, and fp8."),

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from costmodel.serving import ModelConfig, Statistics
     from costmodel.serving.triton.simulation import Workload
 
-app = typer.Typer(help="Latency and throughput under Triton, and the devices and settings to serve with.")
+app = typer.Typer(help="Latency and throughput under load, and the devices and settings to serve with.")
 
 ModelName = Annotated[str | None, typer.Option("--name", help="Which model, of several in a repository.")]
 Version = Annotated[int | None, typer.Option(help="The model's version. Default: the newest.")]
@@ -42,6 +42,7 @@ def simulate(
     ] = None,
     replay: Annotated[str | None, typer.Option(help="Or the requests in a CSV file with send_s.")] = None,
     duration_s: Annotated[float, typer.Option(help="How long --rate or --clients lasts.")] = 60.0,
+    requests: Annotated[int | None, typer.Option(help="Or how many requests they send.")] = None,
     request_size: RequestSize = 1,
     seed: Seed = 0,
     name: ModelName = None,
@@ -74,7 +75,7 @@ def simulate(
     from costmodel.reports.text.serving import statistics_text
 
     _one_of({"--device": device, "--batch-stats": batch_stats})
-    workload = _workload(rate, clients, replay, duration_s, request_size, seed)
+    workload = _workload(rate, clients, replay, duration_s, request_size, seed, requests)
     loaded = serving.read_config(config, model=name, version=version)
     measured = _stats_of(loaded, compare, version) if compare else None
     options = common.binding_options(None, dims, shapes, values)
@@ -195,15 +196,23 @@ def _one_of(flags: dict[str, Any]) -> None:
 
 
 def _workload(
-    rate: float | None, clients: int | None, replay: str | None, duration_s: float, size: int, seed: int
+    rate: float | None,
+    clients: int | None,
+    replay: str | None,
+    duration_s: float,
+    size: int,
+    seed: int,
+    requests: int | None,
 ) -> Workload:
     from costmodel.serving import Concurrency, Poisson, Replay
 
     _one_of({"--rate": rate, "--clients": clients, "--replay": replay})
     if rate is not None:
-        return Poisson(rate, duration_s, seed, batch_size=size)
+        return Poisson(rate, duration_s, seed, batch_size=size, requests=requests)
     if clients is not None:
-        return Concurrency(clients, duration_s, batch_size=size)
+        return Concurrency(clients, duration_s, batch_size=size, requests=requests)
+    if requests is not None:
+        raise OptionError("--replay sends the requests of its file. Drop --requests.")
     if size != 1:
         raise OptionError("--replay takes request sizes from its batch_size column. Drop --request-size.")
     return Replay(replay or "")
