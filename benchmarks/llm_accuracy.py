@@ -20,8 +20,8 @@ import pandas as pd
 
 import costmodel
 from costmodel.common.progress import progress_bar
+from costmodel.estimator.deployment import Deployment
 from costmodel.hardware.engine_fit import ENGINE_TERMS, ENGINES_FILE, engine_terms
-from costmodel.planning.deployment import Deployment
 from costmodel.planning.generation import StaticBatch, estimate_batch
 from costmodel.runtimes.engines.settings import ENGINES
 from costmodel.serving import Concurrency, LlmSimulation

@@ -11,13 +11,13 @@ from typing import Any, Unpack
 from costmodel.common.errors import OptionError
 from costmodel.common.rendering import Reported, render
 from costmodel.common.rounding import ceil_div
+from costmodel.estimator.deployment import Deployment, LlmOptions, Step
 from costmodel.estimator.options import whole
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.parallel import Parallel
 from costmodel.ir.tensor import BITS
-from costmodel.planning.deployment import Deployment, LlmOptions, Step
 from costmodel.zoo.decoder_config import ConfigLike
 
 #: A step's sequences, the new tokens of each, and its cached ones.

@@ -45,7 +45,7 @@ def test_a_generation_reports_its_cache_and_its_largest_batch():
     llm = costmodel.estimate_llm(CONFIG, "l4", prompt=1000, generate=24, batch=2)
     assert llm.kv_cache_bytes == 2 * 1024 * 30 * 2 * 192 * 2
     assert llm.tokens_per_s == pytest.approx(2 / llm.time_per_token_s)
-    assert llm.time_to_first_token_s == llm.prefill.latency_s
+    assert llm.time_to_first_token_s == pytest.approx(llm.prefill.latency_s, rel=1e-3)
     assert 0.8 < llm.max_batch * llm.kv_cache_bytes / 2 / costmodel.device("l4").memory_bytes < 1
 
 

@@ -13,12 +13,12 @@ from costmodel.common.errors import GraphError, OptionError, check_choice
 from costmodel.common.json_tables import to_records
 from costmodel.common.progress import progress_bar
 from costmodel.common.rendering import Reported, render
+from costmodel.estimator.deployment import Deployment, LlmOptions
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.parallel import Parallel
 from costmodel.hardware.prices import hourly_prices
 from costmodel.hardware.spec import Device
-from costmodel.planning.deployment import Deployment, LlmOptions
 from costmodel.runtimes.engines.lowering import arithmetic_of
 from costmodel.runtimes.engines.settings import DEFAULT_ENGINE, ENGINES
 from costmodel.serving.checks import number, seconds

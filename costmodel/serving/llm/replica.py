@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from costmodel.common.errors import OptionError
 from costmodel.common.units import size
-from costmodel.planning.deployment import CacheLayout, Deployment
+from costmodel.estimator.deployment import CacheLayout, Deployment
 from costmodel.serving.checks import MAX_TOKENS, check_request_count, number, whole_number
 from costmodel.serving.llm.scheduler import RECEIVING_S, Limits, Request, Server
 from costmodel.serving.llm.step_times import StepTimes

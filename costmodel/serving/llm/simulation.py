@@ -13,9 +13,9 @@ import numpy as np
 from costmodel.common.errors import OptionError
 from costmodel.common.json_tables import json_ready, to_records
 from costmodel.common.rendering import Reported, render
+from costmodel.estimator.deployment import Deployment, LlmOptions, Step
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
-from costmodel.planning.deployment import Deployment, LlmOptions, Step
 from costmodel.serving.checks import number
 from costmodel.serving.llm.replica import Lengths, Replica, Texts, Workload
 from costmodel.serving.replay import Replay

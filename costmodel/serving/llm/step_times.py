@@ -8,8 +8,8 @@ from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from costmodel.estimator.deployment import Deployment, Step
 from costmodel.estimator.tasks import KernelTask
-from costmodel.planning.deployment import Deployment, Step
 from costmodel.runtimes.engines.step_parts import MIXERS
 
 #: A piece of a prompt: its tokens, and those of the request that are cached already.
