@@ -12,6 +12,7 @@ from costmodel.estimator.setup import DeviceSetup
 from costmodel.ir.program import Program
 from costmodel.ir.step import Step
 from costmodel.ir.work import Kind
+from costmodel.passes.precision import EIGHT_BITS
 
 _OPERATORS_NAMED = 8
 
@@ -69,6 +70,14 @@ def fall_back(
     # The conversions that a what-if made for a node go by its name, and go with it.
     placed.update({step: cpu for step in placed if step.name in moved})
     return moved
+
+
+def use_own_floats(region: Program, setup: DeviceSetup) -> None:
+    """The floats around 8-bit products are an accelerator's float16, and float32 to a CPU beside it."""
+    if setup.device.kind == "cpu" and setup.settings.dtype in EIGHT_BITS:
+        from costmodel.runtimes.onnxruntime.float16 import widen_all
+
+        widen_all(region)
 
 
 def fallback_notes(rows: Sequence[FallbackRow]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from costmodel.common.names import UniqueNames
-from costmodel.estimator.fallback import Fallback
+from costmodel.estimator.fallback import Fallback, use_own_floats
 from costmodel.estimator.placement import Placement
 from costmodel.estimator.setup import DeviceSetup, check_size
 from costmodel.estimator.weights import weight_bytes_by_device
@@ -107,6 +107,7 @@ def _kernel_steps(program: Program, steps: list[Step], kept: set[Value], setup: 
     for step in region.steps if setup.settings.rules else ():
         if step.node.name:
             region.pin(step)
+    use_own_floats(region, setup)
     setup.runtime.lower(region, setup.target)
     return region.steps
 

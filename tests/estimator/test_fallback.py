@@ -72,6 +72,15 @@ def test_the_floats_around_int8_are_the_accelerators_even_beside_a_cpu():
     assert est.fallbacks.empty and set(est.kernels["device"]) == {"cpu", "npu"}
 
 
+def test_what_falls_back_from_an_int8_model_runs_as_the_cpu_would_run_it():
+    g = model()
+    g.op("gelu", "Gelu", "second")
+    npu = NPU.replace(peak_tflops={"int8": 4, "float16": 2}, operators=["MatMul", "Erf"])
+    kernels = estimate(g, Cluster({"cpu": "rpi5", "npu": npu}), dtype="int8", **ON_NPU).kernels
+    on_cpu = kernels[kernels["lane"] == "cpu"]
+    assert list(on_cpu["op"]) == ["Cast", "Gelu", "Cast"] and on_cpu["dtype"].iloc[1] == "float32"
+
+
 def test_a_misspelt_operator_is_pointed_out():
     notes = estimate(model(), NPU.replace(operators=["MatMull"])).notes
     assert any("'MatMull', which is no built-in operator. Did you mean 'MatMul'" in note for note in notes)

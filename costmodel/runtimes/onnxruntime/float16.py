@@ -43,12 +43,21 @@ def lacks_kernel(step: Step, provider: Provider) -> bool:
 def widen_float16(program: Program, provider: Provider) -> None:
     if not has_halves(program):
         return
-    half = [step for step in program.steps if step.op not in _LEFT_ALONE and any(map(_is_half, step.inputs))]
+    half = _reading_halves(program)
     lacking = {step for step in half if lacks_kernel(step, provider)}
     if lacking:
         _Widener(
             program, [step for step in half if step in lacking or _is_isolated(program, step, lacking)]
         ).run()
+
+
+def widen_all(program: Program) -> None:
+    """Only the casts at the program's border are left of float16."""
+    _Widener(program, _reading_halves(program)).run()
+
+
+def _reading_halves(program: Program) -> list[Step]:
+    return [step for step in program.steps if step.op not in _LEFT_ALONE and any(map(_is_half, step.inputs))]
 
 
 def _is_isolated(program: Program, step: Step, lacking: set[Step]) -> bool:
