@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from costmodel import zoo as zoo
     from costmodel.calibration.api import calibrate as calibrate
     from costmodel.calibration.gpu.card_fit import fit_card as fit_card
+    from costmodel.calibration.refining.api import refine as refine
     from costmodel.estimator.engine import Estimator as Estimator
     from costmodel.estimator.engine import estimate as estimate
     from costmodel.estimator.result import Estimate as Estimate
@@ -85,6 +86,7 @@ _HOMES = {
     "measure": "measuring.api",
     "read_profile": "profiles.readers",
     "read_report": "reports.saved",
+    "refine": "calibration.refining.api",
     "save_graph": "estimator.sources",
     "size_device": "planning.sizing",
     "sweep": "planning.sweeping",

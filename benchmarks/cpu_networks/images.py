@@ -1,5 +1,7 @@
 """Video, segmentation and generative networks. Each function returns a module and its inputs."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -47,7 +49,9 @@ def temporal_shift():
 
 def video_mae():
     sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536, "num_hidden_layers": 3}
-    net = hugging_face("VideoMAEModel", "VideoMAEConfig", "pixel_values", image_size=128, num_frames=8, **sizes)
+    net = hugging_face(
+        "VideoMAEModel", "VideoMAEConfig", "pixel_values", image_size=128, num_frames=8, **sizes
+    )
     return net, torch.randn(1, 8, 3, 128, 128)
 
 
@@ -58,7 +62,9 @@ def x3d():
         layers.append(conv(3, inner, width, 1, (1, 2, 2)))
         for _ in range(2):
             spread = conv(3, wide, wide, 3, groups=wide, then=nn.SiLU)
-            layers.append(residual(conv(3, width, wide, 1), spread, conv(3, wide, width, 1, then=nn.Identity)))
+            layers.append(
+                residual(conv(3, width, wide, 1), spread, conv(3, wide, width, 1, then=nn.Identity))
+            )
         inner = width
     return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1)), torch.randn(1, 3, 4, 160, 160)
 
@@ -85,7 +91,9 @@ def erfnet():
 
     down = halve(3, 16), halve(16, 64), factored(64, 1), factored(64, 1), halve(64, 128)
     up = nn.ConvTranspose2d(128, 64, 3, 2, 1, 1), factored(64, 1), nn.ConvTranspose2d(64, 20, 2, 2)
-    return nn.Sequential(*down, *(factored(128, rate) for rate in (2, 4, 8)), *up), torch.randn(1, 3, 128, 256)
+    return nn.Sequential(*down, *(factored(128, rate) for rate in (2, 4, 8)), *up), torch.randn(
+        1, 3, 128, 256
+    )
 
 
 def fcn():
@@ -102,7 +110,7 @@ def segformer():
 
 
 def _unet(rank, widths, block, pool):
-    pairs = list(zip(widths, widths[1:], strict=False))
+    pairs = list(pairwise(widths))
     down = [nn.Sequential(block(a, b), block(b, b)) for a, b in pairs]
     grow = getattr(nn, f"ConvTranspose{rank}d")
     up = [(grow(b, a, 2, 2), nn.Sequential(block(b, a), block(a, a))) for a, b in pairs[:0:-1]]
@@ -144,7 +152,9 @@ def dcgan():
 def diffusion_unet():
     def block(inner, outer):
         attend = [_self_attention(outer)] * (outer > 64)
-        return nn.Sequential(_normed(inner, outer), residual(_normed(outer, outer), _normed(outer, outer)), *attend)
+        return nn.Sequential(
+            _normed(inner, outer), residual(_normed(outer, outer), _normed(outer, outer)), *attend
+        )
 
     down = [nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), block(64, 64)), block(64, 128), block(128, 192)]
     up = [(nn.Upsample(scale_factor=2), block(*widths)) for widths in ((320, 128), (192, 64))]
@@ -156,7 +166,9 @@ def edsr():
         return nn.Conv2d(inner, outer, 3, padding=1)
 
     body = residual(*(residual(plain(), nn.ReLU(), plain()) for _ in range(6)))
-    return nn.Sequential(plain(3), body, plain(64, 256), nn.PixelShuffle(2), plain(64, 3)), torch.randn(1, 3, 64, 64)
+    return nn.Sequential(plain(3), body, plain(64, 256), nn.PixelShuffle(2), plain(64, 3)), torch.randn(
+        1, 3, 64, 64
+    )
 
 
 def fsrcnn():

@@ -1,5 +1,7 @@
 """What the networks are put together from."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 
@@ -31,7 +33,7 @@ def states(recurrence):
 
 
 def mlp(*widths):
-    layers = (part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.ReLU()))
+    layers = (part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU()))
     return nn.Sequential(*layers)
 
 

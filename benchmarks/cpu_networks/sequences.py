@@ -1,5 +1,7 @@
 """Speech, text and ranking networks. Each function returns a module and its inputs."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -49,7 +51,7 @@ def conv_tasnet():
 
 def crn_denoiser():
     widths = (1, 16, 32, 64, 128)
-    pairs = list(zip(widths, widths[1:], strict=False))
+    pairs = list(pairwise(widths))
     down = [conv(2, a, b, (1, 3), (1, 2), then=nn.ELU) for a, b in pairs]
     up = [nn.Sequential(nn.ConvTranspose2d(b, a, (1, 3), (1, 2), (0, 1)), nn.ELU()) for a, b in pairs[::-1]]
     fold = step(lambda x: x.transpose(1, 2).flatten(2))
@@ -119,7 +121,9 @@ def char_cnn():
 def deberta():
     sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536, "vocab_size": 8000}
     relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
-    net = hugging_face("DebertaV2Model", "DebertaV2Config", "input_ids", num_hidden_layers=3, **sizes, **relative)
+    net = hugging_face(
+        "DebertaV2Model", "DebertaV2Config", "input_ids", num_hidden_layers=3, **sizes, **relative
+    )
     return net, tokens(1, 128)
 
 
@@ -134,7 +138,12 @@ def gru_language_model():
 
 
 def llama_short():
-    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 1408,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+    }
     net = hugging_face("LlamaForCausalLM", "LlamaConfig", "input_ids", num_hidden_layers=2, **sizes)
     return net, tokens(1, 8)
 
@@ -157,7 +166,9 @@ def text_cnn():
         return net.head(torch.cat([each(x).relu().squeeze(3).amax(2) for each in net.filters], 1))
 
     filters = [nn.Conv2d(1, 100, (height, 300)) for height in (3, 4, 5)]
-    return Net(forward, table=nn.Embedding(20000, 300), filters=filters, head=nn.Linear(300, 2)), tokens(8, 64)
+    return Net(forward, table=nn.Embedding(20000, 300), filters=filters, head=nn.Linear(300, 2)), tokens(
+        8, 64
+    )
 
 
 def _fields(count, width, rows=2000):
@@ -231,9 +242,21 @@ def neural_filtering():
 
 def sasrec():
     last = step(lambda x: functional.normalize(x[:, -1]))
-    return nn.Sequential(nn.Embedding(20000, 64), _encoder(64, 2, 2), last, nn.Linear(64, 20000)), tokens(16, 50)
+    return nn.Sequential(nn.Embedding(20000, 64), _encoder(64, 2, 2), last, nn.Linear(64, 20000)), tokens(
+        16, 50
+    )
 
 
 SPEECH = conformer, conv_tasnet, crn_denoiser, deep_speech, hifi_gan, quartznet, wav2vec2, whisper, x_vector
-TEXT = bilstm_tagger, char_cnn, deberta, gpt2_short, gru_language_model, llama_short, marian, mobilebert, text_cnn
+TEXT = (
+    bilstm_tagger,
+    char_cnn,
+    deberta,
+    gpt2_short,
+    gru_language_model,
+    llama_short,
+    marian,
+    mobilebert,
+    text_cnn,
+)
 RANKING = deep_cross, deep_fm, deep_interest, dlrm, gru4rec, neural_filtering, sasrec

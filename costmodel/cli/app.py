@@ -2,7 +2,7 @@
 
 import typer
 
-from costmodel.cli import advise, compare, devices, estimate, llm, measure, serving, sweep
+from costmodel.cli import advise, compare, devices, estimate, llm, measure, refine, serving, sweep
 from costmodel.cli.guard import GuardedCommand
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command("fit-catalog")(devices.fit_catalog_command)
 app.command("measure")(measure.command)
 app.command("profile")(measure.read_command)
 app.command("compare")(compare.command)
+app.command("refine")(refine.command)
 app.command("sweep")(sweep.command)
 app.command("llm")(llm.estimate_command)
 app.add_typer(serving.app, name="serving")

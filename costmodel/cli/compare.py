@@ -75,24 +75,24 @@ def command(
     reading, counts = {"span": span, "unit": unit}, {"runs": runs, "warmup": warmup}
     with measure.warnings_on_stderr():
         if (baseline := against or profile) is None:
-            _refuse(reading, "a profile that is read from a file")
-            pair = _measured_now(model, device or "host", binding, options, running | counts)
+            refuse(reading, "a profile that is read from a file")
+            pair = measured_now(model, device or "host", binding, options, running | counts)
         else:
-            _refuse(running, "measuring now, without a profile")
-            pair = _given_pair(model, baseline, device, binding | options, reading | counts)
+            refuse(running, "measuring now, without a profile")
+            pair = given_pair(model, baseline, device, binding | options, reading | counts)
         comparison = compare(*pair)
     with common.then_written(comparison, reports):
         print(json.dumps(comparison.to_dict()) if as_json else comparison)
 
 
-def _refuse(options: dict[str, Any], applies_to: str) -> None:
+def refuse(options: dict[str, Any], applies_to: str) -> None:
     for name, value in options.items():
         if value not in (None, {}):
             flag = name.removesuffix("s") if isinstance(value, dict) else name.replace("_", "-")
             raise OptionError(f"--{flag} applies only to {applies_to}. Leave it out.")
 
 
-def _given_pair(
+def given_pair(
     first: str, second: str, device: str | None, options: dict[str, Any], reading: dict[str, Any]
 ) -> tuple[Estimate | Profile, Estimate | Profile]:
     """Each is a model, which is estimated, or a result, which is read."""
@@ -102,7 +102,7 @@ def _given_pair(
     suffix = Path(second).suffix.lower()
     second_is_model = suffix in _MODEL_SUFFIXES or not (suffix in _RESULT_SUFFIXES or Path(second).exists())
     if first_is_model and second_is_model:
-        _refuse(reading, "timings, not to two estimates")
+        refuse(reading, "timings, not to two estimates")
         estimator = Estimator(device or "host", **options)
         return estimator.estimate(first), estimator.estimate(second)
     if first_is_model or second_is_model:
@@ -110,7 +110,7 @@ def _given_pair(
         result = _read(Path(file), **reading)
         estimate = _estimated_like(result, model, device or "host", options)
         return (estimate, result) if first_is_model else (result, estimate)
-    _refuse({"device": device} | options, "a model, not to a saved report or a profile")
+    refuse({"device": device} | options, "a model, not to a saved report or a profile")
     return _read(Path(first), **reading), _read(Path(second), **reading)
 
 
@@ -171,7 +171,7 @@ def _with_real_shapes(estimate: Estimate, profile: Profile, again: Callable[...,
     return estimate
 
 
-def _measured_now(
+def measured_now(
     model: str, device: str, binding: dict[str, Any], options: dict[str, Any], running: dict[str, Any]
 ) -> tuple[Estimate | Profile, Estimate | Profile]:
     """The estimate comes first, so that a wrong flag costs no run, and again with the real shapes."""

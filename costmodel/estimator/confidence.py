@@ -68,6 +68,15 @@ def notes(run: Run) -> Iterator[str]:
     for setup, model in zip(run.setups, run.models, strict=True):
         yield from model.notes
         yield from setup.runtime.notes(setup.device)
+        if (
+            (refined := setup.device.refined)
+            and refined.runtimes
+            and setup.runtime.name not in refined.runtimes
+        ):
+            yield (
+                f"{setup.device.name} was refined under {', '.join(refined.runtimes)}, so its terms "
+                f"are those of that runtime's kernels, and may not suit {setup.runtime.name}."
+            )
         yield from accelerator_notes(setup)
         if setup.settings.include_transfers and setup.device.kind != "cpu" and not host_link(setup.device):
             yield f"The spec of {setup.device.name} has no host_link_gb_s, so no copies are counted."

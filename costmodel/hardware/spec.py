@@ -28,6 +28,7 @@ from costmodel.hardware import peaks
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.hardware.link_fit import LinkFit
+from costmodel.hardware.refinement import Refinement
 from costmodel.hardware.spec_file import describe, read_toml
 
 FORMAT = 1
@@ -131,6 +132,7 @@ class Device(BaseModel, Displayed):
     sources: tuple[Source, ...] = ()
     fitted_links: LinkFit | None = None
     fitted: CpuFit | GpuFit | None = None
+    refined: Refinement | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -253,7 +255,7 @@ class Device(BaseModel, Displayed):
 
     def datasheet(self) -> Device:
         """The same device without its own fitted values."""
-        return self.replace(fitted=None, fitted_links=None)
+        return self.replace(fitted=None, fitted_links=None, refined=None)
 
     def to_dict(self) -> dict[str, Any]:
         """The spec as its file holds it."""

@@ -16,6 +16,9 @@ from costmodel.profiles.kernel_names import SUBGRAPH_OPS
 if TYPE_CHECKING:
     import pandas as pd
 
+    from costmodel.estimator.result import Estimate
+    from costmodel.profiles.profile import Profile
+
 #: Below a femtosecond, what is left of a difference is rounding.
 _DIGITS = 15
 #: How a row may be matched, from the finest to the coarsest.
@@ -59,6 +62,8 @@ class Comparison(Reported):
     #: `level` says how a row was matched, and is "" where only one side has it.
     table: pd.DataFrame
     notes: tuple[str, ...] = ()
+    #: Of a prediction that was not read from a report, for `refine`.
+    _results: tuple[Estimate, Profile] | None = None
 
     @property
     def kind(self) -> str:

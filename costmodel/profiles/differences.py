@@ -25,6 +25,11 @@ _MOST_CALLS_MERGED = {"conv": 1.3, "matmul": 2.5}
 _SOURCE_OPS = ("Input", "Weight", "Constant", "Identity")
 _SAME_TYPE = {"uint8": "int8", "tf32": "float32"}
 _MOST_SHOWN = 4
+#: How a difference begins if other work was measured than estimated, or on another kind of device.
+OF_OTHER_WORK = tuple(
+    f"The {what} differ" for what in ("shapes", "parameters", "precision", "dtype", "weight_dtype")
+)
+OF_OTHER_DEVICE = "The device differs"
 
 
 class ModelFacts(NamedTuple):
@@ -240,7 +245,7 @@ def _settings(estimate: Estimate, profile: Profile, precision: str | None) -> It
     measured = {device == "cpu" for device in profile.kernels["device"] if device}
     if len(measured) == 1 and measured.isdisjoint(estimated):
         where = "a CPU" if True in measured else "an accelerator"
-        yield f"The device differs: {estimate.device_name} was estimated, but the profile ran on {where}."
+        yield f"{OF_OTHER_DEVICE}: {estimate.device_name} was estimated, but the profile ran on {where}."
 
 
 def _what_ifs(estimate: Estimate, profile: Profile, precision: str | None) -> Iterator[str]:

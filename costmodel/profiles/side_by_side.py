@@ -51,6 +51,8 @@ def compare(subject: Estimate | Profile, reference: Estimate | Profile) -> Compa
         warnings.warn(doubt, MeasurementWarning, stacklevel=2)
     comparison = Comparison(subject=sides[0], reference=sides[1], table=table)
     comparison.notes = tuple(dict.fromkeys((*doubts, *_notes(comparison, subject, reference))))
+    if isinstance(subject, Estimate) and isinstance(reference, Profile):
+        comparison._results = subject, reference
     return comparison
 
 

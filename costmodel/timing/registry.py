@@ -1,6 +1,7 @@
 """Choosing a device's time model."""
 
 from costmodel.hardware.spec import Device
+from costmodel.timing.efficiency import AtEfficiency
 from costmodel.timing.model import Conditions, TimeModel
 from costmodel.timing.roofline import OpEstimator, Roofline, UserModel
 
@@ -17,8 +18,10 @@ def time_model(device: Device, conditions: Conditions, op_estimator: OpEstimator
         from costmodel.timing.gpu.model import GpuModel
 
         return GpuModel(device, conditions)
+    at_peak: TimeModel = Roofline(device, conditions)
     if conditions.host and device.kind == "accelerator":
         from costmodel.timing.accelerator import AcceleratorModel
 
-        return AcceleratorModel(device)
-    return Roofline(device, conditions)
+        at_peak = AcceleratorModel(device)
+    refined = device.refined
+    return AtEfficiency(at_peak, device, refined) if refined and refined.has_efficiencies else at_peak

@@ -23,6 +23,8 @@ def device_overview(device: Device) -> Overview:
         Fact("Bandwidth", f"{count(device.bandwidth_bytes_s)}B/s"),
         Fact("Fitted values", "none of its own" if device.fitted is None else "its own"),
     ]
+    if device.refined:
+        facts.append(Fact("Refined", f"{len(device.refined.changes)} terms changed", device.refined.source))
     peaks = pd.DataFrame({"dtype": list(device.peak_tflops), "peak_flops_per_s": device.peak_tflops.values()})
     peaks["peak_flops_per_s"] *= 1e12
     # The intensity above which a kernel is bound by compute, not memory.

@@ -1,0 +1,1 @@
+"""Adjusting a spec to comparisons of its estimates with measurements."""
