@@ -24,6 +24,8 @@ app.command("compare")(compare.command)
 app.command("refine")(refine.command)
 app.command("sweep")(sweep.command)
 app.command("llm")(llm.estimate_command)
+serving.app.command("simulate-llm")(llm.simulate_command)
+serving.app.command("plan-llm")(llm.plan_command)
 app.add_typer(serving.app, name="serving")
 app.command("report")(estimate.report_command)
 

@@ -1,5 +1,7 @@
-"""Latency and throughput under Triton Inference Server, simulated from a graph and a config.pbtxt."""
+"""Latency and throughput under load: of a graph under Triton, and of a language model under its engine."""
 
+from costmodel.serving.llm.planner import LlmPlan, plan_llm
+from costmodel.serving.llm.simulation import LlmSimulation, simulate_llm
 from costmodel.serving.replay import Replay
 from costmodel.serving.triton.config import ModelConfig, parse_config
 from costmodel.serving.triton.estimated_times import BatchLatency, batch_latency
@@ -12,6 +14,8 @@ from costmodel.serving.workloads import Concurrency, Poisson
 __all__ = [
     "BatchLatency",
     "Concurrency",
+    "LlmPlan",
+    "LlmSimulation",
     "ModelConfig",
     "Plan",
     "Poisson",
@@ -21,7 +25,9 @@ __all__ = [
     "batch_latency",
     "parse_config",
     "plan",
+    "plan_llm",
     "read_config",
     "read_stats",
     "simulate",
+    "simulate_llm",
 ]
