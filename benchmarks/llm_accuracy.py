@@ -25,8 +25,8 @@ from costmodel.hardware.engine_fit import ENGINE_TERMS, ENGINES_FILE, engine_ter
 from costmodel.planning.generation import StaticBatch, estimate_batch
 from costmodel.runtimes.engines.settings import ENGINES
 from costmodel.serving import Concurrency
-from costmodel.serving.llm.simulation import LlmSimulation
 from costmodel.serving.llm.replica import Replica, Texts
+from costmodel.serving.llm.simulation import LlmSimulation
 from costmodel.serving.llm.step_times import Parts, StepTimes, part_of
 from costmodel.timing.serving_step import host_counts, kernel_shares
 
