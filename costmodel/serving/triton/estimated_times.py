@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Unpack
 
 from costmodel.common.errors import DeviceError, OptionError
 from costmodel.common.files import PathLike
+from costmodel.common.units import plural
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.options import Options
 from costmodel.estimator.result import Estimate
@@ -90,7 +91,7 @@ class BatchLatency(BatchTimes):
         self.device = device
         #: As the caller gave them.
         self.options = options
-        self.cuda_graph: bool | None = None  # GRAPH
+        self.cuda_graph = options.get("cuda_graph")
         self.origin = checked.settings.get("origin")
         self.takes_batches = any(map(leads_with_batch, checked.sources))
         self._unbound, self._config = checked, config
@@ -295,7 +296,8 @@ class BatchLatency(BatchTimes):
         return options
 
     def _estimate(self, batch_size: int, shapes: Shapes, as_graph: bool | None) -> Estimate:
-        return self._estimator.estimate(self._checked, **self._options_at(batch_size, shapes))  # GRAPH
+        options: Options = {**self._options_at(batch_size, shapes), "cuda_graph": as_graph}
+        return self._estimator.estimate(self._checked, **options)
 
     def _price(self, batch_size: int, shapes: Shapes = ()) -> _Priced:
         return self._price_of(*self._run_for(batch_size, shapes))
@@ -310,7 +312,10 @@ class BatchLatency(BatchTimes):
                 self._copy_s(result, self._outputs or [v.name for v in program.outputs], self._outputs),
             )
             weights = result.weight_dtype and f"{result.weight_dtype} weights"
-            conditions = ", ".join(filter(None, [result.runtime, result.dtype, weights, result.layout]))
+            threads = plural(result.threads, "thread") if result.threads else None
+            conditions = ", ".join(
+                filter(None, [result.runtime, result.dtype, weights, result.layout, threads])
+            )
             memory = result.rows("memory")[0]
             self._priced[key] = _Priced(time, memory, result.threads, conditions, self._doubts_of(result))
         return self._priced[key]

@@ -93,6 +93,14 @@ class Search:
         choices = self._loadable_choices()
         return self._fewest(choices) or self._nearest(choices)
 
+    def least_devices(self) -> float:
+        """No fewer can meet the goal: with fewer, even the roomiest setting is loaded too heavily."""
+        if self.floor_s > self._goal.p99_s:
+            return math.inf
+        return math.ceil(
+            min(self._load(choice, 1) for choice in self._loadable_choices()) / self._goal.max_load
+        )
+
     def devices_needed(self, choice: Choice) -> int | None:
         trial = self._fewest([choice]) if self.floor_s <= self._goal.p99_s else None
         return trial.fleet.devices if trial else None

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from costmodel.common.caveats import Reason
 from costmodel.common.errors import DeviceError, OptionError, suggest
 from costmodel.common.files import PathLike, write_text
-from costmodel.common.rendering import render
-from costmodel.estimator.options import Options
+from costmodel.common.json_tables import json_ready
+from costmodel.common.rendering import Reported, render
+from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware import catalog
@@ -26,14 +28,15 @@ from costmodel.serving.triton.fleet_search import Goal, Search, Trial
 from costmodel.serving.triton.instances import OLD_MIN_COMPUTE_CAPABILITY
 from costmodel.serving.triton.planned_config import requirements, starting_config
 from costmodel.serving.triton.server import ServerSettings
-from costmodel.serving.triton.simulation import Simulation, json_ready
+from costmodel.serving.triton.simulation import Simulation
+from costmodel.serving.triton.variants import SEARCHED, variants
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 _Value = TypeVar("_Value")
-_COUNTS = ("devices", "servers", "max_batch_size", "instances", "devices_if_slow")
+_COUNTS = ("devices", "servers", "max_batch_size", "instances", "devices_if_slow", "threads")
 
 
 def plan(
@@ -55,13 +58,14 @@ def plan(
     execution_overhead_s: float = 0.0,
     request_overhead_s: float = 0.0,
     min_compute_capability: float = OLD_MIN_COMPUTE_CAPABILITY,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Plan:
     """For each device, the fewest that serve `rate` Poisson requests a second with a p99 within `p99_s`.
 
     `prices` maps a device's name to its cost an hour. `config` is a config to start from; a model's folder as
     `graph` brings its own. Each request holds `request_size` samples, and no server is loaded past `max_load`
     of its capacity. `batch_sizes`, `queue_delays_s` and `instances` replace the values that are searched.
+    The options are those of `estimate`, and `runtime`, `dtype` and `threads` may be lists to search.
     """
     if number("max_load", max_load) > 1:
         raise OptionError(f"max_load is a share of capacity, so at most 1, not {max_load!r}.")
@@ -90,8 +94,8 @@ def plan(
         key = source if isinstance(source, os.PathLike) else 0
         if key not in checked_graphs:
             checked_graphs[key] = checked_graph_of(source)
-        latency = BatchLatency(checked_graphs[key], spec, options)
-        candidates.append(_candidate(latency, base, goal, price_of.get(spec.name, math.nan)))
+        ways = [BatchLatency(checked_graphs[key], spec, way) for way in variants(spec, base, options)]
+        candidates += _candidates(ways, base, goal, price_of.get(spec.name, math.nan))
     return Plan(goal.rate, goal.p99_s, candidates, by_cost=bool(price_of))
 
 
@@ -116,6 +120,12 @@ class PlanRow(NamedTuple):
     #: The runtime and precision.
     conditions: str = ""
     problem: str = ""
+    runtime: str | None = None
+    #: None: as the model is stored.
+    dtype: str | None = None
+    #: Of each instance, on a CPU.
+    threads: int | None = None
+    cost_per_million: float = math.nan
 
 
 class Candidate(NamedTuple):
@@ -128,14 +138,19 @@ class Candidate(NamedTuple):
     requirements: tuple[str, ...] = ()
 
 
-class Plan:
-    """The candidates, best first: those that meet the goal by cost or by count, then the rest by p99."""
+class Plan(Reported):
+    """Each device's best candidate: those that meet the goal by cost or by count, then the rest by p99."""
 
     def __init__(self, rate: float, p99_s: float, candidates: Iterable[Candidate], by_cost: bool) -> None:
         self.rate = rate
         self.p99_s = p99_s
         self.by_cost = by_cost
-        self._candidates = sorted(candidates, key=lambda candidate: _rank(candidate.row))
+        self._all = list(candidates)
+        chosen: dict[str, Candidate] = {}
+        for candidate in self._all:
+            if _beats(candidate.row, chosen.setdefault(candidate.row.device, candidate).row):
+                chosen[candidate.row.device] = candidate
+        self._candidates = sorted(chosen.values(), key=lambda candidate: _rank(candidate.row))
         self.rows = [candidate.row for candidate in self._candidates]
         #: None where nothing meets the goal.
         self.best = self.rows[0] if self.rows[0].meets else None
@@ -145,18 +160,34 @@ class Plan:
             if candidate.simulation
             for name, reasons in candidate.simulation.inaccurate_nodes.items()
         }
-        notes = [*self._candidates[0].requirements]
+        notes = [*self._precision_notes(), *self._candidates[0].requirements]
         notes += [note for candidate in self._candidates for note in candidate.notes]
         if unpriced := [row.device for row in self.rows if row.meets and math.isnan(row.cost_per_hour)]:
             notes += [f"No price is given for {', '.join(unpriced)}: ranked last."] * by_cost
         self.notes = list(dict.fromkeys(notes))
 
+    def _precision_notes(self) -> list[str]:
+        """Where the search chose a precision, what it takes to do without."""
+        stored = [c.row for c in self._all if c.row.dtype is None]
+        if not (self.best and self.best.dtype and stored):
+            return []
+        row = min(stored, key=_rank)
+        without = (
+            f"it takes {row.devices} x {row.device} ({row.conditions})" if row.meets else "nothing meets it"
+        )
+        return [f"{self.best.dtype} may cost accuracy, which no estimate can tell. As stored, {without}."]
+
     @cached_property
     def table(self) -> pd.DataFrame:
-        import pandas as pd
+        return _frame(self.rows)
 
-        table = pd.DataFrame(self.rows)
-        return table.astype({name: "Int64" for name in _COUNTS if table[name].isna().any()})
+    @cached_property
+    def alternatives(self) -> pd.DataFrame:
+        """As `table`, with a row for each runtime, precision and thread count that was simulated."""
+        return _frame(self._alternatives())
+
+    def _alternatives(self) -> list[PlanRow]:
+        return sorted((candidate.row for candidate in self._all), key=_rank)
 
     @cached_property
     def trials(self) -> pd.DataFrame:
@@ -165,8 +196,9 @@ class Plan:
 
         return pd.DataFrame(
             {"device": candidate.row.device, "devices": fleet.devices, **choice._asdict()}
+            | {name: getattr(candidate.row, name) for name in SEARCHED}
             | dict(zip(Trial._fields[2:-1], figures, strict=True))
-            for candidate in self._candidates
+            for candidate in self._all
             for choice, fleet, *figures, _ in candidate.trials
         )
 
@@ -198,10 +230,13 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "name": next((c.simulation.config.name for c in self._candidates if c.simulation), ""),
+            "by_cost": self.by_cost,
             "rate": self.rate,
             "p99_s": self.p99_s,
             "best": self.best and json_ready(self.best._asdict()),
             "table": [json_ready(row._asdict()) for row in self.rows],
+            "alternatives": [json_ready(row._asdict()) for row in self._alternatives()],
             "inaccurate_nodes": self.inaccurate_nodes,
             "notes": self.notes,
         }
@@ -212,6 +247,20 @@ class Plan:
     __repr__ = __str__
 
 
+def _frame(rows: list[PlanRow]) -> pd.DataFrame:
+    import pandas as pd
+
+    table = pd.DataFrame(rows)
+    return table.astype({name: "Int64" for name in _COUNTS if table[name].isna().any()})
+
+
+def _beats(row: PlanRow, earlier: PlanRow) -> bool:
+    """Another runtime or precision is work and a risk, so it must save a device."""
+    if earlier.meets:
+        return row.meets and (row.devices or 0) < (earlier.devices or 0)
+    return _rank(row) < _rank(earlier)
+
+
 def _rank(row: PlanRow) -> tuple[float, ...]:
     if row.devices is None:
         return (2,)
@@ -220,19 +269,56 @@ def _rank(row: PlanRow) -> tuple[float, ...]:
     return 0, math.inf if math.isnan(row.cost_per_hour) else row.cost_per_hour, row.devices, row.p99_s
 
 
-def _candidate(latency: BatchLatency, given: ModelConfig | None, goal: Goal, price: float) -> Candidate:
-    name = latency.device.name
-    try:
-        base = starting_config(latency, given)
-        search = Search(latency, base, goal)
-        best = search.best()
-    except DeviceError as refusal:
-        return Candidate(PlanRow(name, problem=str(refusal)))
+def _candidates(
+    ways: list[BatchLatency], given: ModelConfig | None, goal: Goal, price: float
+) -> Iterator[Candidate]:
+    """A way is passed over where even full batches would take as many devices as an earlier one."""
+    fewest, seen, refusals = math.inf, set(), []
+    for latency in ways:
+        try:
+            base = starting_config(latency, given)
+            run = latency.for_config(base).estimate(1)
+            if (way := (run.runtime, run.dtype, run.threads)) in seen or (
+                latency is not ways[0] and _refused(run)
+            ):
+                continue
+            search = Search(latency, base, goal)
+            seen.add(way)
+            if search.least_devices() < fewest or fewest == math.inf:
+                candidate = _candidate(latency, search, base, given, goal, price)
+                fewest = min(fewest, candidate.row.devices or 0) if candidate.row.meets else fewest
+                yield candidate._replace(row=candidate.row._replace(**dict(zip(SEARCHED, way, strict=True))))
+        except DeviceError as refusal:
+            yield Candidate(
+                PlanRow(latency.device.name, problem=str(refusal), dtype=latency.options.get("dtype"))
+            )
+            seen.add(("", None, None))
+        except OptionError as refusal:  # such as CUDA graphs, which only one backend has
+            refusals.append(refusal)
+        if fewest == 1:
+            return
+    if refusals and not seen:
+        raise refusals[0]
+
+
+def _refused(run: Estimate) -> bool:
+    return any(cause.reason in (Reason.CANNOT_RUN, Reason.UNSUPPORTED_DTYPE) for cause in run.rows("caveats"))
+
+
+def _candidate(
+    latency: BatchLatency,
+    search: Search,
+    base: ModelConfig,
+    given: ModelConfig | None,
+    goal: Goal,
+    price: float,
+) -> Candidate:
+    best = search.best()
     result, meets = search.simulation_of(best), search.meets(best)
     band = result.batch_time_band
     if_slow = Search(latency, base, goal, band[1]).devices_needed(best.choice) if band and meets else None
     row = PlanRow(
-        device=name,
+        device=latency.device.name,
         meets=meets,
         devices=best.fleet.devices,
         servers=best.fleet.servers,
@@ -242,6 +328,7 @@ def _candidate(latency: BatchLatency, given: ModelConfig | None, goal: Goal, pri
         load=best.load,
         mean_batch_size=best.mean_batch_size,
         cost_per_hour=price * best.fleet.devices,
+        cost_per_million=price * best.fleet.devices / 3600 / goal.rate * 1e6,
         devices_if_slow=if_slow and max(if_slow, best.fleet.devices),
         inaccurate_share=result.inaccurate_share,
         conditions=result.conditions,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from costmodel import serving
+from costmodel import estimate, serving
 from costmodel.common.errors import FileError
 from costmodel.serving.triton.config import schema
 from tests.builders import ROUND, round_device
@@ -145,3 +145,15 @@ def test_what_requests_ask_for_in_vain_is_noted():
     workload = replay([0], priority=[2], timeout_s=[1])
     result = serving.simulate(config(""), serving.batch_latency(dense(), ROUND), workload)
     assert "priorities" in str(result) and "timeouts" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("graphs", "asked", "replayed"), [("true", None, True), ("false", None, False), ("false", True, True)]
+)
+def test_a_captured_batch_is_replayed_as_a_cuda_graph(graphs, asked, replayed):
+    text = f"optimization {{ cuda {{ graphs: {graphs} }} }}"
+    result = served(text, "l4", "tensorrt", cuda_graph=asked, include_transfers=False)
+    times_s = [
+        estimate(dense(), "l4", batch=1, runtime="tensorrt", cuda_graph=on).latency_s for on in (False, True)
+    ]
+    assert times_s[0] != times_s[1] and result.mean_s == pytest.approx(times_s[replayed])

@@ -161,3 +161,28 @@ def test_inaccurate_nodes_stay_marked(tmp_path):
 def test_bad_arguments_are_refused(change):
     with pytest.raises(OptionError):
         serving.plan(**({"graph": dense(), "devices": SLOW, "rate": 10, "p99_s": 0.1} | change))
+
+
+def test_runtime_and_precision_are_searched_and_must_save_a_device(tmp_path):
+    wide = Graph()
+    wide.op("product", "MatMul", wide.input("x", "batch", 2048, 2048), wide.weight("w", 2048, 8192))
+    wide.op("mean", "ReduceMean", "product", wide.constant("axes", [1]))
+    search = {"batch_sizes": 4, "queue_delays_s": 0, "instances": 1}
+    busy = serving.plan(wide, "l4", 2000, 0.2, **search)
+    assert busy.best.dtype == "float16" and set(busy.alternatives.runtime) == {"pytorch", "tensorrt"}
+    stored = serving.plan(wide, "l4", 2000, 0.2, dtype=[None], **search)
+    assert busy.best.devices < stored.best.devices and len(busy.table) == 1 < len(busy.alternatives)
+    assert f"As stored, it takes {stored.best.devices} x l4" in busy.notes[0]
+    written = serving.read_config(busy.write_config(tmp_path))
+    again = serving.simulate(written, serving.batch_latency(wide, "l4"), busy.simulation().workload)
+    assert again.p99_s == busy.best.p99_s
+    idle = serving.plan(wide, "l4", 1, 0.2, **search)
+    assert (idle.best.runtime, idle.best.dtype) == ("pytorch", None)
+
+
+def test_threads_are_searched_on_a_cpu():
+    found = serving.plan(dense(), "rpi5", 20_000, 0.05, batch_sizes=1)
+    fixed = [serving.plan(dense(), "rpi5", 20_000, 0.05, batch_sizes=1, threads=n).best for n in (1, 2, 4)]
+    assert found.best.devices == min(row.devices for row in fixed)
+    parameters = found.config().message.parameters
+    assert parameters["intra_op_thread_count"].string_value == str(found.best.threads)
