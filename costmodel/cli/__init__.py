@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import typer
 
 from costmodel.common.errors import CostModelError
-from costmodel.reports.units import printable
+from costmodel.common.units import printable
 
 #: A shell's status for a process that a signal ended is this plus the signal's number.
 _SIGNALLED = 128

@@ -143,7 +143,7 @@ def read_inputs(path: Path | None) -> dict[str, Any] | None:
 
 @contextmanager
 def warnings_on_stderr() -> Iterator[None]:
-    from costmodel.reports.units import printable
+    from costmodel.common.units import printable
 
     with warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always", UserWarning)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from costmodel.reports.units import count, printable, seconds, size
+from costmodel.common.units import count, printable, seconds, size
 
 _HEADINGS = {
     "macs": "MACs",

@@ -11,12 +11,12 @@ from textwrap import wrap
 from google.protobuf.text_encoding import CEscape
 
 from costmodel.common.errors import LimitError
+from costmodel.common.units import printable, seconds
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.result_rows import NodeRow, TensorRow
 from costmodel.ir.tensor import Shape
 from costmodel.reports.drawing import CRITICAL, INACCURATE, MUTED, heat
 from costmodel.reports.text.estimate import heading_lines
-from costmodel.reports.units import printable, seconds
 
 _HEADING_WIDTH = 100
 #: Graphviz reads backslash codes and HTML entities inside a quoted label.

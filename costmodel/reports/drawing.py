@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any, NamedTuple
 
-from costmodel.reports.units import printable
+from costmodel.common.units import printable
 
 CRITICAL = "#1d4ed8"
 INACCURATE = "#9333ea"

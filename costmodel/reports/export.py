@@ -14,6 +14,7 @@ import pandas as pd
 
 from costmodel.common.errors import FileError, suggest
 from costmodel.common.files import OwnFormat, PathLike, check_output, write_text
+from costmodel.common.units import printable
 from costmodel.reports.cells import Grid, flat, grid
 from costmodel.reports.cost_graph import cost_graph_def, dot
 from costmodel.reports.html.page import page, page_libraries
@@ -22,7 +23,6 @@ from costmodel.reports.overviews.parts import Fact
 from costmodel.reports.overviews.sweep import POINTS
 from costmodel.reports.saved import report_json
 from costmodel.reports.timeline import trace
-from costmodel.reports.units import printable
 
 _ROWS = 25
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})

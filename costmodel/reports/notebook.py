@@ -4,12 +4,12 @@ from html import escape
 
 import pandas as pd
 
+from costmodel.common.units import printable
 from costmodel.hardware.spec import Device
 from costmodel.reports.cells import grid
 from costmodel.reports.overviews import Result, overview_of
 from costmodel.reports.overviews.device import device_overview
 from costmodel.reports.overviews.parts import Fact
-from costmodel.reports.units import printable
 
 _ROWS = 8
 _ALARM = "color:#d9480f"

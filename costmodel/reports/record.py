@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from costmodel.common.rendering import Reported
-from costmodel.reports.units import printable
+from costmodel.common.units import printable
 
 
 class Record(Reported):

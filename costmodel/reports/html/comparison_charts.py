@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from costmodel.common.units import seconds
 from costmodel.profiles.comparison import Comparison
 from costmodel.reports.cells import cell, flat
 from costmodel.reports.drawing import (
@@ -19,7 +20,6 @@ from costmodel.reports.drawing import (
     time_axis,
 )
 from costmodel.reports.overviews.profile import side_labels
-from costmodel.reports.units import seconds
 
 _MOST_POINTS = 3000
 _MOST_OPERATORS = 12

@@ -11,12 +11,12 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from costmodel.common.extras import require
+from costmodel.common.units import count, plural, printable, seconds
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.result_rows import NodeRow
 from costmodel.reports.cells import grid
 from costmodel.reports.drawing import heat
 from costmodel.reports.overviews.estimate import nodes_with_shares
-from costmodel.reports.units import count, plural, printable, seconds
 
 #: A part with more children than this has them folded into stretches of the graph's order.
 MOST_BOXES = 36

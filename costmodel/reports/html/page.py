@@ -10,6 +10,7 @@ import pandas as pd
 
 from costmodel import __version__
 from costmodel.common.extras import require
+from costmodel.common.units import printable
 from costmodel.estimator.result import Estimate
 from costmodel.profiles.profile import Profile
 from costmodel.reports import drawing
@@ -19,7 +20,6 @@ from costmodel.reports.html.graph import graph_data
 from costmodel.reports.overviews import Result, kind_named, kind_of, overview_of, shown_form
 from costmodel.reports.overviews.estimate import NODES
 from costmodel.reports.text.tables import header
-from costmodel.reports.units import printable
 
 _ASSETS = files("costmodel.reports.html") / "assets"
 _SCRIPTS = ("graph.js", "page.js")

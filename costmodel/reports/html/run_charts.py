@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from math import sqrt
 
+from costmodel.common.units import count, percent, plural, seconds, size
 from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.spec import Device
@@ -23,7 +24,6 @@ from costmodel.reports.drawing import (
     time_axis,
 )
 from costmodel.reports.timeline import Span, live_bytes, spans
-from costmodel.reports.units import count, percent, plural, seconds, size
 
 #: Of bars in a lane, or points in a curve: more than a screen has pixels for.
 _MOST_MARKS = 1500

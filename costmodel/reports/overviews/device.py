@@ -2,9 +2,9 @@
 
 import pandas as pd
 
+from costmodel.common.units import count, plural, size
 from costmodel.hardware.spec import Device
 from costmodel.reports.overviews.parts import Fact, Overview
-from costmodel.reports.units import count, plural, size
 
 
 def device_overview(device: Device) -> Overview:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from costmodel.common.units import count, percent, plural, seconds, size
 from costmodel.estimator.kernel_tables import NO_MODULE
 from costmodel.estimator.result import Estimate
 from costmodel.profiles.profile import Profile
@@ -11,7 +12,6 @@ from costmodel.reports.overviews.parts import Fact, Overview
 from costmodel.reports.text import estimate as estimate_text
 from costmodel.reports.text.flags import as_flags
 from costmodel.reports.text.tables import TITLES, shared_table
-from costmodel.reports.units import count, percent, plural, seconds, size
 
 NODES = "Nodes"
 _NODE_COLUMNS = ["op", "module", "time_s", "share", "bound", "macs", "bytes", "output_shapes", "inaccurate"]

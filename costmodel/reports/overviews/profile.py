@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from costmodel.common.units import plural, seconds, signed, size
 from costmodel.profiles.comparison import Comparison, Side
 from costmodel.profiles.profile import Profile
 from costmodel.profiles.side_by_side import side_of
@@ -10,7 +11,6 @@ from costmodel.reports.overviews.estimate import shared_tables
 from costmodel.reports.overviews.parts import Fact, Overview
 from costmodel.reports.text import estimate as estimate_text
 from costmodel.reports.text.profile import described, matched_levels
-from costmodel.reports.units import plural, seconds, signed, size
 
 #: Lists of names, too long for a cell.
 _LEFT_OUT = ["nodes", "kernels", "reference_kernels"]

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from costmodel.common.units import plural
 from costmodel.reports.cells import cell
 from costmodel.reports.overviews.parts import Fact, Overview
 from costmodel.reports.text import sweep as sweep_text
-from costmodel.reports.units import plural
 
 POINTS = "Points"
 #: A fact's label, its column, whether the least is best, and its unit.

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from textwrap import wrap
 from typing import TYPE_CHECKING, Any
 
+from costmodel.common.units import percent, plural, printable, seconds, size
 from costmodel.estimator.peak_tensors import peak_tensors
 from costmodel.estimator.result import Estimate
 from costmodel.reports.text.estimate import conditions, title, warnings
-from costmodel.reports.units import percent, plural, printable, seconds, size
 
 if TYPE_CHECKING:
     from costmodel.planning.advice.result import Advice, AdviceRow

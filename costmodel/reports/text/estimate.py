@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from costmodel.common.caveats import Reason
+from costmodel.common.units import count, percent, plural, printable, seconds, size
 from costmodel.estimator.result import Estimate
-from costmodel.reports.units import count, percent, plural, printable, seconds, size
 
 if TYPE_CHECKING:
     from costmodel.estimator.result_rows import MemoryRow

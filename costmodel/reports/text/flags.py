@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from costmodel.reports.units import printable
+from costmodel.common.units import printable
 
 #: What `costmodel estimate` calls the options that a fix may name.
 ESTIMATE_FLAGS = {

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from costmodel.common.caveats import Reason
-from costmodel.common.units import count, percent, plural, seconds, size
-from costmodel.reports.units import printable
+from costmodel.common.units import count, percent, plural, printable, seconds, size
 
 if TYPE_CHECKING:
     import pandas as pd

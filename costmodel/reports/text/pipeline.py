@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from costmodel.common.units import percent, seconds, size
+from costmodel.common.units import percent, printable, seconds, size
 from costmodel.reports.cells import grid
 from costmodel.reports.text.estimate import bounds, warnings
 from costmodel.reports.text.tables import aligned
-from costmodel.reports.units import printable
 
 if TYPE_CHECKING:
     from costmodel.planning.pipeline_result import PipelineEstimate

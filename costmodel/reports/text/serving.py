@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from costmodel.reports.units import percent, printable, seconds
+from costmodel.common.units import percent, printable, seconds
 
 if TYPE_CHECKING:
     from costmodel.serving.triton.planner import Plan, PlanRow

@@ -11,10 +11,10 @@ from typing import Any
 
 import pandas as pd
 
+from costmodel.common.units import plural, printable
 from costmodel.planning.points import MOST_MARKED_SHARE
 from costmodel.reports.cells import cell, grid
 from costmodel.reports.text.tables import aligned
-from costmodel.reports.units import plural, printable
 
 _MOST_NOTES = 24
 _MOST_CAUSES = 8

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len
 
 from costmodel.common.errors import OptionError, check_choice
+from costmodel.common.units import seconds, size
 from costmodel.estimator.kernel_tables import Ops
 from costmodel.estimator.result import Estimate
 from costmodel.reports.cells import Grid, grid
-from costmodel.reports.units import seconds, size
 
 if TYPE_CHECKING:
     import pandas as pd
