@@ -28,6 +28,11 @@ _REPORTED = {
     "compare": "comparison",
     "sweep": "sweep",
     "advise": "advice",
+    "simulate": "simulation",
+    "plan": "plan",
+    "llm": "llm_estimate",
+    "simulate-llm": "llm_simulation",
+    "plan-llm": "llm_plan",
 }
 
 

@@ -69,6 +69,7 @@ def simulate(
     write_stats: Annotated[str | None, typer.Option(help="Write Triton's statistics JSON.")] = None,
     write_metrics: Annotated[str | None, typer.Option(help="Write Triton's Prometheus metrics.")] = None,
     as_json: common.AsJson = False,
+    reports: common.Reports = None,
 ) -> None:
     """Predict latency and throughput for a config and a workload."""
     from costmodel import serving
@@ -103,7 +104,7 @@ def simulate(
         write_stats: lambda path: write_text(path, json.dumps(result.stats())),
         write_metrics: lambda path: write_text(path, result.prometheus()),
     }
-    with common.then_saved(writers):
+    with common.then_saved(writers), common.then_written(result, reports):
         if as_json:
             beside = {"measured_stats": measured} if measured else {}
             print(json.dumps({**result.to_dict(), "stats": result.stats(), **beside}))
@@ -132,18 +133,25 @@ def plan(
     dims: common.Dims = None,
     shapes: common.Shapes = None,
     values: common.Values = None,
-    dtype: common.Dtype = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="Precisions to try: stored,int8. Default: stored and float16.")
+    ] = None,
     weight_dtype: common.WeightDtype = None,
-    runtime: common.RuntimeName = None,
+    runtime: Annotated[
+        list[str] | None, typer.Option(help="Runtimes to try. Default: the model's usual one and tensorrt.")
+    ] = None,
     host_cpu: common.HostCpu = None,
-    threads: common.Threads = None,
+    threads: Annotated[
+        list[str] | None, typer.Option(help="CPU threads to try: 1,4. Default: the powers of two.")
+    ] = None,
     layout: common.Layout = None,
     write_config: Annotated[str | None, typer.Option(help="Write the winning config.pbtxt.")] = None,
     as_json: common.AsJson = False,
+    reports: common.Reports = None,
 ) -> None:
     """Find the fewest or cheapest devices, and the settings, that meet a p99 limit at a rate."""
     from costmodel import serving
-    from costmodel.cli.sweep import parse_prices
+    from costmodel.cli.sweep import parse_precisions, parse_prices
 
     result = serving.plan(
         model,
@@ -161,14 +169,15 @@ def plan(
         request_overhead_s=request_overhead_s,
         min_compute_capability=min_compute_capability,
         **common.binding_options(None, dims, shapes, values),
-        dtype=dtype,
+        dtype=parse_precisions("--dtype", dtype) or None,
         weight_dtype=weight_dtype,
-        runtime=runtime,
+        runtime=common.items("--runtime", runtime) or None,
         host_cpu=common.name_or_number(host_cpu),
-        threads=threads,
+        threads=[common.whole_number("--threads", n) for n in common.items("--threads", threads)] or None,
         layout=layout,
     )
-    with common.then_saved({write_config if result.best else None: result.write_config}):
+    writers = {write_config if result.best else None: result.write_config}
+    with common.then_saved(writers), common.then_written(result, reports):
         print(json.dumps(result.to_dict()) if as_json else result)
     if write_config and not result.best:
         raise OptionError(f"Nothing meets the limit, so {write_config} is not written.")

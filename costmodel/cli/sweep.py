@@ -67,8 +67,8 @@ def command(
 
     settings = {
         "batch": [common.whole_number("--batch", text) for text in common.items("--batch", batch)],
-        "dtype": _precisions("--dtype", dtype),
-        "weight_dtype": _precisions("--weight-dtype", weight_dtype),
+        "dtype": parse_precisions("--dtype", dtype),
+        "weight_dtype": parse_precisions("--weight-dtype", weight_dtype),
         "runtime": common.items("--runtime", runtime),
         "host_cpu": [common.name_or_number(text) for text in common.items("--host-cpu", host_cpu)],
         "threads": [common.whole_number("--threads", text) for text in common.items("--threads", threads)],
@@ -118,7 +118,7 @@ def parse_prices(texts: Many) -> dict[str, float] | None:
     return prices or None
 
 
-def _precisions(flag: str, texts: Many) -> list[str | None]:
+def parse_precisions(flag: str, texts: Many) -> list[str | None]:
     return [None if name.lower() in ("stored", "none") else name for name in common.items(flag, texts)]
 
 

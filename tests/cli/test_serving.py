@@ -74,3 +74,16 @@ def test_mistakes_are_one_line(arguments, message, capsys):
     assert main(arguments) == 2
     out, err = capsys.readouterr()
     assert not out and message in err and err.count("\n") == 1
+
+
+def test_a_plan_takes_lists_and_both_commands_write_reports(tmp_path, capsys):
+    plan = ["serving", "plan", "mobilenet_v2", "-d", "l4", "--rate", "1", "--p99-s", "1", "--json"]
+    ways = ["--dtype", "float16,stored", "--runtime", "tensorrt,pytorch"]
+    assert main([*plan, *ways, "--report", str(tmp_path / "plan.json")]) == 0
+    best = json.loads(capsys.readouterr().out)["best"]
+    assert (best["runtime"], best["dtype"]) == ("tensorrt", "float16")
+    assert main([*MEASURED, "--clients", "4", "--report", str(tmp_path / "run.json")]) == 0
+    printed = capsys.readouterr().out
+    assert main(["report", str(tmp_path / "run.json")]) == 0 and capsys.readouterr().out == printed
+    assert main(["report", str(tmp_path / "plan.json")]) == 0 and "1 x l4" in capsys.readouterr().out
+    assert main([*plan, "--report", str(tmp_path / "plan.dot")]) == 2 and not capsys.readouterr().out

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from costmodel.common.errors import OptionError
+from costmodel.common.rendering import Reported
 from costmodel.serving.checks import number
 from costmodel.serving.triton.records import Fate
 from costmodel.serving.workloads import Floats, Schedule, Traffic
@@ -23,7 +24,7 @@ _NEAR_CAPACITY = 0.9
 _FEW_ANSWERS = 500
 
 
-class Latencies:
+class Latencies(Reported):
     """Latencies are of the requests that succeed."""
 
     #: None for clients that wait for their answers.

@@ -11,6 +11,7 @@ import numpy as np
 
 from costmodel.common.errors import OptionError
 from costmodel.common.files import PathLike
+from costmodel.common.json_tables import json_ready
 from costmodel.common.rendering import render
 from costmodel.common.rounding import ceil_div
 from costmodel.serving.checks import check_request_count
@@ -290,7 +291,7 @@ class Simulation(Latencies):
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: getattr(self, name) for name in _FIGURES}
-        return json_ready({"model": self.config.name, "version": self.config.version, **figures})
+        return {"model": self.config.name, "version": self.config.version, **json_ready(figures)}
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickled without the server, whose batch times may be a function that cannot be."""
@@ -332,14 +333,3 @@ def _ignored_columns(config: ModelConfig, traffic: Traffic) -> list[str]:
             "timeout to shorten."
         )
     return notes
-
-
-def json_ready(figures: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no tuple, NaN or infinity."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, float) and not math.isfinite(value):
-            return None
-        return list(value) if isinstance(value, tuple) else value
-
-    return {name: plain(value) for name, value in figures.items()}
