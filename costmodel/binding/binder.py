@@ -72,7 +72,7 @@ class Binder:
             shared = definition.operator
             if shared not in is_special:
                 is_special[shared] = shared.qualified in CONTROL_FLOW or self.costs.has_user_rule(shared)
-            if scope.prefix or self.functions or is_special[shared]:
+            if scope.prefix or self.functions or is_special[shared] or definition.time_s is not None:
                 self._bind_any(scope, definition)
             else:
                 self._bind_operator(scope, definition, shared, user_rule=False)
@@ -96,9 +96,18 @@ class Binder:
         shared = definition.operator
         if scope.call_attrs is not None:
             shared = _with_caller_attributes(scope, definition)
-        if function := self.functions.called_by(definition):
+        function = self.functions.called_by(definition)
+        has_bodies = shared.qualified in CONTROL_FLOW and not (
+            shared.domain and self.costs.has_user_rule(shared)
+        )
+        if definition.time_s is not None and (function or has_bodies):
+            raise GraphError(
+                f"Node {definition.name!r}: {shared.op} takes the time of the nodes inside it. "
+                "Give `time_s` to those, or replace it by one node of opaque work."
+            )
+        if function:
             bind_call(Parent(self, scope, definition, shared), function)
-        elif shared.qualified in CONTROL_FLOW and not (shared.domain and self.costs.has_user_rule(shared)):
+        elif has_bodies:
             CONTROL_FLOW[shared.qualified](Parent(self, scope, definition, shared))
         else:
             self._bind_operator(scope, definition, shared, self.costs.has_user_rule(shared))
@@ -114,9 +123,13 @@ class Binder:
         node, doubt = inferred.node, None
         if inferred.doubt or user_rule:
             node, doubt = self._settle(scope, definition, inferred, guesses, user_rule)
+        if definition.time_s is not None:
+            # As under a user's rule, a node with a name is hidden from every fusion.
+            node = replace(node, name=scope.prefix + definition.name)
         # A conflict only follows from the guesses before it, and those are what is carried on.
         carried = None if inferred.error and guesses else doubt
         step = self.add_step(scope, definition, node, inputs, guesses, carried, shared.qualified)
+        step.time_s = definition.time_s
         if doubt and not carried:
             step.caveats, step.conflicted = (*step.caveats, doubt), True
         if inferred.folded:

@@ -49,7 +49,7 @@ def _is_validated(run: Run) -> bool:
 
 def _is_unlike_any_measured(task: KernelTask, setup: DeviceSetup) -> bool:
     work = task.kernel.work
-    if task.is_transfer or work.collective or Trait.OPAQUE in work.traits:
+    if task.is_transfer or work.collective or Trait.OPAQUE in work.traits or work.time_s is not None:
         return True
     return (
         setup.device.kind == "gpu"

@@ -104,8 +104,8 @@ def _kernel_steps(program: Program, steps: list[Step], kept: set[Value], setup: 
     if setup.runtime.lower is None or steps[0].conflicted:
         return steps
     region = program.region(steps, kept)
-    for step in region.steps if setup.settings.rules else ():
-        if step.node.name:
+    for step in region.steps:
+        if step.last_node.name or ((step.origin or step).time_s is not None and not step.inserted):
             region.pin(step)
     use_own_floats(region, setup)
     setup.runtime.lower(region, setup.target)
@@ -172,6 +172,8 @@ class _Linker:
             work = step.work or (
                 bytes_only_work(step.node, Kind.OTHER) if main.conflicted else work_of(step.node)
             )
+            if main.time_s is not None and not step.inserted:
+                work = work._replace(time_s=main.time_s)
             if may_transfer:
                 reads = [value and self._brought(value, device, main) for value in reads]
             needs, priority = [makers[value] for value in reads if value in makers], main.priority

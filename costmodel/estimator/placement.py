@@ -172,7 +172,8 @@ def _automatic(
         for name in [pinned[step]] if step in pinned else able or used:
             target = members[name].target
             check_size(work := target.work(step.node))
-            timing = timers[name].time(target.in_arithmetic_type(work))
+            work = work if step.time_s is None else work._replace(time_s=step.time_s)
+            timing = timers[name].time(target.in_arithmetic_type(work), step.op_name, step.name)
             durations_s[name] = max(timing.time_s, timing.issue_s) * step.repeats
         reads = [value for value in step.inputs if value and (value in homes or not value.tensor.constant)]
         reads.sort(key=lambda value: value.name)

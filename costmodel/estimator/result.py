@@ -16,6 +16,7 @@ from costmodel.estimator import confidence, result_rows
 from costmodel.estimator.fallback import FallbackRow
 from costmodel.estimator.kernel_tables import KernelTables
 from costmodel.estimator.run import Run
+from costmodel.frontends.node_attributes import ESTIMATED_TIME, stated_time_s
 from costmodel.hardware.parallel import Parallel
 from costmodel.passes.training.options import Training
 
@@ -304,7 +305,14 @@ class Estimate(KernelTables, Reported):
         keys = {str(key): key for key in graph}
         for row in self.rows("nodes"):
             columns = row._asdict()
-            graph.add_node(keys.setdefault(columns.pop("name"), row.name), **columns)
+            key = keys.setdefault(columns.pop("name"), row.name)
+            if key in graph:
+                stated_s = stated_time_s(graph.nodes[key])
+                is_stated = stated_s is not None
+                columns |= (
+                    {"time_s": stated_s, ESTIMATED_TIME: None} if is_stated else {ESTIMATED_TIME: row.time_s}
+                )
+            graph.add_node(key, **columns)
         graph.add_edges_from((keys[source], keys[target]) for source, target in self.edges)
         return graph
 

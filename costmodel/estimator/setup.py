@@ -17,6 +17,7 @@ from costmodel.runtimes.runtime import EVERY_KIND, Target, cannot_run
 from costmodel.timing.collectives import collective_time
 from costmodel.timing.model import Conditions, Evidence, Host, TimeModel, Timing
 from costmodel.timing.registry import time_model
+from costmodel.timing.roofline import UserModel, stated_timing
 
 _SIZES_AN_OCTAVE = 4
 _FIRST_WITH_TF32 = (8, 0)
@@ -99,7 +100,12 @@ class Timer:
         )
         self._retime = runtime.retime if setup.is_launched and not settings.op_estimator else None
 
-    def time(self, work: Work) -> Timing:
+    def time(self, work: Work, op: str | None = None, name: str | None = None) -> Timing:
+        """Only the user's own time model is told the kernel's `op` and `name`."""
+        if work.time_s is not None:
+            return stated_timing(work.time_s)
+        if name is not None and isinstance(self.model, UserModel) and not work.collective:
+            return self.model.time(work, op, name)
         timing, host = self._in_a_library(work), self._setup.host
         return self._retime(work, timing, host) if self._retime and host else timing
 

@@ -17,11 +17,13 @@ class KernelTask(Task):
 
 
 def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Timer]) -> list[KernelTask]:
+    # The user's time model may tell kernels of equal work apart by their names.
+    by_name = setups[0].settings.op_estimator is not None
     priced = [
         (
             cost.lane or setups[cost.device].name,
             cost.link is not None,
-            _timing(cost, setups, timers),
+            None if by_name else _timing(cost, setups, timers),
             "" if cost.host_of is None else setups[cost.host_of].name,
         )
         for cost in lowered.costs
@@ -30,6 +32,7 @@ def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Time
     task_at = tasks.__getitem__
     for kernel in lowered.kernels:
         lane, is_transfer, timing, host = priced[kernel.cost]
+        timing = timing or _timing(lowered.costs[kernel.cost], setups, timers, kernel.op, kernel.name)
         repeats = kernel.repeats
         tasks.append(
             KernelTask(
@@ -41,11 +44,11 @@ def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Time
     return tasks
 
 
-def _timing(cost: Cost, setups: Sequence[DeviceSetup], timers: Sequence[Timer]) -> Timing:
+def _timing(cost: Cost, setups: Sequence[DeviceSetup], timers: Sequence[Timer], *op_and_name: str) -> Timing:
     if cost.link:
         return _copying(cost, transfer_time(cost.link, cost.work.bytes), timers)
     timer = timers[cost.device]
-    timing = timer.time(cost.work)
+    timing = timer.time(cost.work, *op_and_name)
     if cost.elided:
         # The host still makes the call.
         return Timing(0.0, 0.0, 0.0, "none", timing.issue_s)

@@ -50,6 +50,7 @@ class Definition:
     #: The `shape` and `dtype` that the user wrote for its first output.
     stated: Mapping[str, Any] | None = None
     call: Call | None = None
+    time_s: float | None = None
 
 
 @dataclass(eq=False)

@@ -289,6 +289,8 @@ class _Reader:
             definition.device = str(data["device"])
         if "priority" in data:
             definition.priority = node_attributes.number("priority", data["priority"])
+        if "time_s" in data:
+            definition.time_s = node_attributes.stated_time_s(data)
         return definition
 
     def _unlisted(self, predecessors: Iterable[Hashable], inputs: tuple[str, ...]) -> list[str]:

@@ -25,12 +25,14 @@ OPAQUE = "Opaque"
 _AMOUNTS = ("macs", "flops", "bytes", "output_bytes")
 KEYS = frozenset(
     {"op", "domain", "overload", "attrs", "inputs", "outputs", "module", "device", "priority"}
-    | {"call", "shape", "dtype", "value", *_AMOUNTS}
+    | {"call", "shape", "dtype", "value", "time_s", *_AMOUNTS}
 )
 _SOURCE_KEYS = frozenset({"op", "shape", "dtype", "value", "outputs"})
 _CONTRIB = "com.microsoft"
 #: `Estimate.cost_graph` writes these. Beside them, the amounts are results, not stated work.
 _ANNOTATIONS = frozenset({"kernel", "bound", "compute_time_s", "memory_time_s"})
+#: It writes this too, so that a `time_s` that the user gave, before or since, can be told from its own.
+ESTIMATED_TIME = "estimated_time_s"
 _UNIT = r"(_?(in_)?([mun]?s|secs?|seconds|[kmg]i?b|bytes|cycles))?"
 #: What people call a cost, on a node and on an edge, and what to write in its place.
 _NODE_COSTS = {
@@ -61,6 +63,14 @@ def is_annotated(data: Mapping[str, Any]) -> bool:
     return data.keys() >= _ANNOTATIONS
 
 
+def stated_time_s(data: Mapping[str, Any]) -> float | None:
+    """A node's `time_s`, unless that is only what `Estimate.cost_graph` wrote there."""
+    time_s = data.get("time_s")
+    if time_s is None or (is_annotated(data) and data.get(ESTIMATED_TIME, time_s) == time_s):
+        return None
+    return float(number("time_s", time_s, minimum=0))
+
+
 def check_settings(settings: Mapping[str, Any]) -> None:
     for key in settings:
         option = "batch" if key == "batch_size" else key
@@ -85,7 +95,7 @@ def check_extra_keys(data: Mapping[str, Any]) -> None:
     """Users may keep their own data on a node, but not under what looks like a slip or a cost."""
     if is_annotated(data):
         return
-    for key in data.keys() - KEYS - {"time_s"}:
+    for key in data.keys() - KEYS:
         _check_spelling(key, data.get("op"))
         if _is_amount(data[key]):
             _refuse_cost(key, _NODE_COSTS)
@@ -116,7 +126,7 @@ def _check_spelling(key: object, op: str | None) -> None:
     schema = schema_of(op, "", NEWEST_OPSET) if op else None
     if schema and key in schema.attributes:
         raise ValueError(f"{key!r} is an attribute of {op}, so it goes in attrs={{{key!r}: ...}}")
-    if near := get_close_matches(str(key).lower(), sorted(KEYS - {"call"}), n=1, cutoff=0.8):
+    if near := get_close_matches(str(key).lower(), sorted(KEYS - {"call", "time_s"}), n=1, cutoff=0.8):
         raise ValueError(f"unknown key {key!r}. Did you mean {near[0]!r}?")
 
 
@@ -125,6 +135,8 @@ def read_source(name: str, tensor_name: str, data: Mapping[str, Any], nested: bo
     if not _SOURCE_KEYS.issuperset(data):
         unread = ("attrs", "inputs", *(() if is_annotated(data) else _AMOUNTS))
         _refuse_keys(data, unread, f"The {op} is no operator: give `shape` and `dtype` directly on the node")
+        if stated_time_s(data):
+            raise ValueError(f"the {op} takes no time. Give `time_s` to a node that reads it")
     if op == "Capture" or (op == "Input" and nested):
         return Source(
             name, op, tensor_name, dtype_name(data.get("dtype", "float32")), read_shape(data.get("shape"))
@@ -181,9 +193,9 @@ def is_opaque(data: Mapping[str, Any]) -> bool:
     if "value" in data:
         _refuse_keys(data, ["value"], "Only a Weight or an Input has a value; an operator's goes in `attrs`")
     if data.keys().isdisjoint(_AMOUNTS):
-        if "op" not in data:
-            raise ValueError("it needs an `op`, or `flops` and `bytes` for opaque work")
-        return False
+        if "op" not in data and data.get("time_s") is None:
+            raise ValueError("it needs an `op`, or `time_s` or `flops` and `bytes` for opaque work")
+        return "op" not in data
     if is_annotated(data):
         return bool(data.get("op") == OPAQUE)
     if schema_of(str(data.get("op")), "", NEWEST_OPSET):

@@ -235,7 +235,7 @@ class Program:
     def pin(self, step: Step) -> None:
         """Hide a step's operator from every later pass."""
         self._edit()
-        step.op = PINNED
+        step.last_node, step.op = step.node, PINNED
 
     def substitute(self, renewed: Mapping[Value, Value]) -> None:
         """Put new values in place of old ones wherever they stand, in one walk over the whole program."""

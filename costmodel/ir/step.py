@@ -120,6 +120,8 @@ class Step:
     conflicted: bool = False
     #: The part of the model that it belongs to, where a parallel layout has numbered them.
     layer: int = 0
+    #: The time that the user gave its node.
+    time_s: float | None = None
     alive: bool = True
     #: The steps that were fused into this one or dropped beside it.
     absorbed: list[Step] | None = field(default=None, repr=False)
@@ -135,7 +137,7 @@ class Step:
         return Step(
             self.name, self.op, self.attrs, self.inputs.copy(), self.outputs, self.last_node, position,
             self.repeats, self.after, self.device, self.priority, self.module, self.phase, origin,
-            self.inserted, self.edited, self.folded, self.caveats, self.conflicted, self.layer,
+            self.inserted, self.edited, self.folded, self.caveats, self.conflicted, self.layer, self.time_s,
         )  # fmt: skip
 
     @property

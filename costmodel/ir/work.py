@@ -288,6 +288,8 @@ class Work(NamedTuple):
     routine: Routine | None = None
     caveats: tuple[Caveat, ...] = ()
     collective: Collective | None = None
+    #: The time that the user gave it, which no time model is asked for.
+    time_s: float | None = None
 
     @property
     def macs(self) -> int:
@@ -322,6 +324,9 @@ class OpCost(NamedTuple):
     output_shapes: Sequence[Sequence[int]] | None = None
     #: The type that the arithmetic runs in. None: that of the first operand.
     dtype: str | None = None
+    #: For a time model: the kernel's operator and name, as in `Estimate.kernels`. A rule leaves them out.
+    op: str | None = None
+    name: str | None = None
 
 
 #: A user's rule takes a `Node`.

@@ -28,6 +28,10 @@ def _combined(compute_s: float, memory_s: float, overlap: float, caveat: Caveat 
     return Timing(time_s, compute_s, memory_s, bound, 0.0, (caveat,) if caveat else ())
 
 
+def stated_timing(time_s: float) -> Timing:
+    return _combined(time_s, 0.0, overlap=1.0)
+
+
 class Roofline:
     run_overhead_s = 0.0
     notes = (AT_PEAKS,)
@@ -61,8 +65,9 @@ class UserModel:
     def interval(self, evidence: Evidence) -> None:
         return None
 
-    def time(self, work: Work) -> Timing:
-        answer = self._op_estimator(OpCost(work.macs, work.flops, work.bytes, None, work.dtype), self._device)
+    def time(self, work: Work, op: str | None = None, name: str | None = None) -> Timing:
+        cost = OpCost(work.macs, work.flops, work.bytes, None, work.dtype, op, name)
+        answer = self._op_estimator(cost, self._device)
         try:
             compute_s, memory_s = map(float, answer)
         except (TypeError, ValueError):

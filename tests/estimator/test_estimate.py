@@ -212,7 +212,8 @@ def test_the_cost_graph_carries_the_columns_and_can_be_updated():
     graph.nodes["mm"]["mine"] = "kept"
     est = estimate(mlp(), ROUND, batch=4)
     assert est.cost_graph(into=graph) is graph
-    assert graph.nodes["mm"] == {**est.nodes.loc["mm"].to_dict(), "mine": "kept"}
+    columns = est.nodes.loc["mm"].to_dict()
+    assert graph.nodes["mm"] == {**columns, "estimated_time_s": columns["time_s"], "mine": "kept"}
 
 
 def test_counts_past_64_bits_stay_exact():

@@ -117,7 +117,7 @@ class _Fusion:
         roomy = [group for group in feeding if len(group.members) < _MOST_MEMBERS]
         # Each phase of a training step is compiled apart, and the optimiser is not compiled.
         alike = [group for group in roomy if group.main.phase is step.phase is not Phase.OPTIMIZER]
-        able = [group for group in alike if step.elided or self._joins(group, step)]
+        able = [group for group in alike if step.elided or self._takes(group, step)]
         if not able:
             return Group([step], step, position)
         group, *others = sorted(able, key=lambda group: (can_generate(group.main), -group.position))
@@ -131,6 +131,9 @@ class _Fusion:
         if not step.elided and can_generate(group.main):
             group.main = _dominant(group.main, step)
         return group
+
+    def _takes(self, group: Group, step: Step) -> bool:
+        return group.main.op != PINNED and self._joins(group, step)
 
     def _join(self, group: Group) -> None:
         """One kernel. The views of its results that are needed outside stay steps of their own."""
