@@ -66,7 +66,8 @@ Reports = Annotated[
     list[str] | None, typer.Option("--report", help="Write a file; its suffix picks the format. Repeatable.")
 ]
 Tables = Annotated[
-    list[str] | None, typer.Option("--table", help="Print a table: op, shape, module or order. Repeatable.")
+    list[str] | None,
+    typer.Option("--table", help="Print a table: op, shape, module, tree or order. Repeatable."),
 ]
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Keep these operators in tables: Conv,Gemm.")]
 Sort = Annotated[str | None, typer.Option("--sort", help="Sort tables by time (the default) or name.")]

@@ -58,6 +58,25 @@ class KernelTables:
         kernels["module"] = [".".join(path.split(".")[:parts]) or NO_MODULE for path in kernels["module"]]
         return _ranked(_totals(kernels, ["module"]), sort)
 
+    def module_tree(self, ops: Ops = None, sort: str = "time", depth: int | None = None) -> pd.DataFrame:
+        """A row a module, with its submodules' time included, and then theirs. `depth` cuts the tree."""
+        kernels = _selected(self.kernels, ops)
+        parts = None if depth is None else whole("depth", depth, 1)
+        paths = [tuple(filter(None, path.split(".")))[:parts] or (NO_MODULE,) for path in kernels["module"]]
+        kernels["module"] = [[path[: end + 1] for end in range(len(path))] for path in paths]
+        table = _totals(kernels.explode("module"), ["module"])
+        times_s = table["time_s"].to_dict()
+        own_s = kernels["time_s"].groupby(kernels["module"].map(lambda paths: paths[-1])).sum().to_dict()
+        table.insert(0, "depth", [len(path) for path in times_s])
+        table.insert(3, "share", table["time_s"] / (kernels["time_s"].sum() or 1.0))
+        table.insert(4, "own_time_s", [own_s.get(path, 0.0) for path in times_s])
+        by_time = check_choice("sort", sort, ("time", "name")) == "time"
+        ranks = [
+            [(-times_s[path[: end + 1]] * by_time, part) for end, part in enumerate(path)] for path in times_s
+        ]
+        table = table.set_axis([".".join(path) for path in times_s]).rename_axis("module")
+        return table.iloc[sorted(range(len(ranks)), key=ranks.__getitem__)]
+
     def run_order(self, ops: Ops = None) -> pd.DataFrame:
         """A row a kernel, in the order that they start."""
         kernels = _selected(self.kernels, ops).sort_values("start_s", kind="stable", ignore_index=True)

@@ -7,6 +7,9 @@ from costmodel.estimator.weights import stored_behind
 from costmodel.ir.program import Program
 from costmodel.ir.step import Step, Value
 
+#: Work of its own, which is never the tail of the layer before it as an activation is.
+_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "MatMulNBits", "MatMulInteger")
+
 
 def modules_of(program: Program) -> dict[str, str]:
     """From the exporter's metadata, else the node's name scopes, else the names of its weights."""
@@ -14,7 +17,7 @@ def modules_of(program: Program) -> dict[str, str]:
     modules = {step.name: step.module or scope_of(step.name) for step in steps}
     running = [step for step in steps if not step.folded]
     if 2 * sum(bool(modules[step.name]) for step in running) >= len(running):
-        return modules
+        return modules | dict(_between_scopes(program, running, modules))
     owners = _owners(program, running)
     owners.update((step, modules[step.name]) for step in running if modules[step.name])
     return modules | dict(_spread(program, owners))
@@ -38,13 +41,34 @@ def scope_of(name: str) -> str:
     return ".".join(parts)
 
 
+def _between_scopes(
+    program: Program, running: Sequence[Step], modules: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    """A scripted function's nodes have no scope, not even the top one. They lie in the module around them."""
+    if 2 * sum(step.name.startswith("/") for step in running) < len(running):
+        return
+    around: dict[Step, set[str]] = {s: set() for s in running if not (modules[s.name] or "/" in s.name)}
+    edges = [
+        (source, step)
+        for step in running
+        for value in step.inputs
+        if value and not value.tensor.constant and (source := program.producer(value))
+    ]
+    for source, step in [*edges, *((b, a) for a, b in reversed(edges))]:
+        if step in around:
+            around[step] |= around.get(source, {modules.get(source.name, "")})
+    yield from ((step.name, _common(list(found))) for step, found in around.items())
+
+
 def _owners(program: Program, running: Sequence[Step]) -> dict[Step, str]:
     """For each step that reads weights, the module in their names; "" where they are anonymous."""
     stored = set(program.weights)
     seen: set[Value] = set()
     owners: dict[Step, str] = {}
     for step in running:
-        weights = [*stored.intersection(step.inputs), *stored_behind(program, step.inputs, stored, seen)]
+        # A table that every layer reads, such as rotary angles, owns its first reader. Tied layers own both.
+        skipped = set() if step.op in _PRODUCTS else seen
+        weights = [*stored.intersection(step.inputs), *stored_behind(program, step.inputs, stored, skipped)]
         if names := [weight.name for weight in weights]:
             owners[step] = max(_parent(name.strip("/").replace("/", ".")) for name in names)
     # Exporters rename a linear layer's transposed weight, but its bias keeps the layer's name.
@@ -59,6 +83,9 @@ def _spread(program: Program, owners: dict[Step, str]) -> Iterator[tuple[str, st
     """A step without an owner stays in its operand's module, or in the module where its operands meet."""
     #: For each activation: the place and the owner of the last owned step behind it, and its own module.
     behind: dict[Value, tuple[int, str, str]] = {}
+    holders = set(map(_parent, owners.values()))
+    # A numbered module is a layer, which may well hold more than the step that reads its weights.
+    leaves = {owner for owner in set(owners.values()) - holders if not owner.rpartition(".")[2].isdigit()}
     for place, step in enumerate(program.steps):
         operands = sorted({behind[value] for value in step.inputs if value in behind}, reverse=True)
         if owner := owners.get(step):
@@ -69,6 +96,8 @@ def _spread(program: Program, owners: dict[Step, str]) -> Iterator[tuple[str, st
             found = operands[0]
         else:
             continue
+        if step.op in (*_PRODUCTS, "Attention") and not owner and found[2] in leaves:
+            found = (*found[:2], _parent(found[2]))
         behind.update(dict.fromkeys(step.outputs, found))
         if not step.inserted:
             yield step.name, found[2]
@@ -76,10 +105,13 @@ def _spread(program: Program, owners: dict[Step, str]) -> Iterator[tuple[str, st
 
 def _meeting(owners: Sequence[str]) -> str:
     """The block that holds all the branches, if one ends in it; else the block of the first, the latest."""
-    levels = zip(*(owner.split(".") for owner in owners), strict=False)
-    common = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-    parents = [_parent(owner) for owner in owners]
+    common, parents = _common(owners), [_parent(owner) for owner in owners]
     return common if common and common in parents else parents[0]
+
+
+def _common(paths: Sequence[str]) -> str:
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _parent(path: str) -> str:

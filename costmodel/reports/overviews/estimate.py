@@ -84,7 +84,7 @@ def _flag_form(fix: str) -> str:
 
 def shared_tables(result: Estimate | Profile) -> dict[str, pd.DataFrame]:
     """Without those that would say nothing, for lack of shapes or modules."""
-    tables = {name: shared_table(result, name) for name in TITLES}
+    tables = {name: shared_table(result, name) for name in TITLES if name != "tree"}
     if not tables["shape"]["input_shapes"].map(len).any():
         del tables["shape"]
     if set(tables["module"].index) <= {NO_MODULE}:

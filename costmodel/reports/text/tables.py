@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
     from costmodel.profiles.profile import Profile
 
-TITLES = {"op": "By operator", "shape": "By input shape", "module": "By module", "order": "Run order"}
+TITLES = {
+    "op": "By operator",
+    "shape": "By input shape",
+    "module": "By module",
+    "tree": "Modules, each with its submodules",
+    "order": "Run order",
+}
 #: Their rates say the same in less room.
 _LEFT_OUT = ("flops", "bytes", "flops_per_s")
 
@@ -33,6 +39,8 @@ def shared_table(
             frame = result.by_shape(ops, sort)
         case "module":
             frame = result.by_module(ops, sort, depth)
+        case "tree":
+            frame = result.module_tree(ops, sort, depth)
         case _:
             frame = result.run_order(ops)
     return frame.drop(columns=list(_LEFT_OUT), errors="ignore")
@@ -49,12 +57,23 @@ def table_text(
     if top is not None and top < 1:
         raise OptionError(f"top must be at least 1, not {top}.")
     frame = shared_table(result, table, ops, sort, depth)
+    if table == "tree":
+        rest_s, frame = None, _indented(frame)
+    else:
+        rest_s = frame["time_s"].iloc[top:].sum()
     lines = [TITLES[check_choice("table", table, TITLES)], *aligned(grid(frame.iloc[:top]))]
     if frame.empty:
         lines[1:] = ["No such kernel runs. A fused operator counts under the kernel that absorbs it."]
     elif top is not None and len(frame) > top:
-        lines.append(f"and {len(frame) - top} more, which take {seconds(frame['time_s'].iloc[top:].sum())}")
+        time = "" if rest_s is None else f", which take {seconds(rest_s)}"
+        lines.append(f"and {len(frame) - top} more{time}")
     return "\n".join(lines)
+
+
+def _indented(tree: pd.DataFrame) -> pd.DataFrame:
+    rows = zip(tree.index, tree["depth"], strict=True)
+    names = ["  " * (depth - 1) + path.rpartition(".")[2] for path, depth in rows]
+    return tree.drop(columns="depth").set_axis(names).rename_axis("module")
 
 
 def header(result: Estimate | Profile) -> str:
