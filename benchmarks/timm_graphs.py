@@ -47,11 +47,11 @@ def trace(cache, model, side):
         try:
             with torch.device("meta"):
                 keep(
-                    timm.utils.reparameterize_model(module.to("meta"), inplace=True),
+                    timm.utils.reparameterize_model(module.eval().to("meta"), inplace=True),
                     examples["input"].shape,
                     True,
                 )
-        except (RuntimeError, CostModelError) as error:
+        except Exception as error:  # each model folds in its own way
             print(f"{model} cannot be folded: {error}")
 
 

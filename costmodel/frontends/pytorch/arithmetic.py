@@ -212,6 +212,13 @@ def spread(draft: Drafter, a: Any) -> Sequence[Ref]:
     return result, mean if mean.shape == result.shape else draft("Squeeze", mean, ints(_axes(a)))
 
 
+@translates("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+def loss(draft: Drafter, a: Any) -> Ref:
+    errors = draft("Sub", *_operands(draft, a.self, a.target))
+    losses = draft("Mul", errors, errors) if "entropy" not in draft.name else draft("Softplus", errors)
+    return draft("ReduceMean", losses, keepdims=0) if a.reduction else losses
+
+
 @translates("cumsum")
 def running_sum(draft: Drafter, a: Any) -> Ref:
     return draft("CumSum", *_operands(draft, a.self), number(a.dim))

@@ -131,7 +131,7 @@ def read_by_the_host(draft: Drafter, a: Any) -> Sequence[Ref]:
 
 
 @translates("zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor")
-@translates("fill zero eye linspace logspace hann_window hamming_window")
+@translates("fill zero eye linspace logspace hann_window hamming_window tril_indices triu_indices")
 @translates("empty empty_like empty_strided new_empty new_empty_strided")
 def fill(draft: Drafter, a: Any) -> Ref:
     draft.effect = Effect.ALLOCATE if "empty" in draft.name else Effect.FILL
@@ -185,14 +185,16 @@ def pad(draft: Drafter, a: Any) -> Ref:
 
 
 @translates("roll")
-def roll(draft: Drafter, a: Any) -> Ref | None:
+def roll(draft: Drafter, a: Any) -> Ref:
     """There is a kernel for each axis."""
     rolled = a.self
+    if not a.dims:
+        return draft.stated("index", a.self, whole_axes=0)[0]
     for shift, axis in zip(a.shifts, a.dims, strict=True):
         parts = [(ints([-shift]), ints([_NO_END])), (ints([0]), ints([-shift]))]
         halves = [draft.helper("Slice", rolled, *bounds, ints([axis])) for bounds in parts]
         rolled = (draft if axis == a.dims[-1] else draft.helper)("Concat", *halves, axis=axis)
-    return rolled if a.dims else None
+    return rolled
 
 
 @translates("flip")

@@ -34,6 +34,10 @@ _READS_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_depend
 _RUN_FOR_REAL = frozenset(
     {"item", "is_nonzero", "_pack_padded_sequence", "_pad_packed_sequence", "torchvision.nms"}
 )
+#: Overloads that share a name with an operator that is recorded whole, but do something else.
+_IN_PARTS = frozenset(
+    {_aten.where.default, _aten.repeat_interleave.self_int, _aten.repeat_interleave.self_Tensor}
+)
 _BASES = {
     Basis.EXAMPLES: ("the examples' values", "trace with examples like the real inputs"),
     Basis.STAND_INS: (
@@ -186,7 +190,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return self.stored(args[0], "constant")
         if signature.name.startswith("profiler."):
             return function(*args, **kwargs)
-        if signature.is_composite and signature.name not in self._whole:
+        if signature.is_composite and (signature.name not in self._whole or function in _IN_PARTS):
             with self:
                 return decomposed(function, args, kwargs)
         given = {**signature.defaults, **dict(zip(signature.parameters, args, strict=False)), **kwargs}

@@ -3,4 +3,4 @@
 A rule emits the kernels that autograd runs. What they read of the forward step is what autograd saves.
 """
 
-from costmodel.ops.gradients import fused, movement, pointwise, products, statistics  # noqa: F401
+from costmodel.ops.gradients import aten, fused, movement, pointwise, products, statistics  # noqa: F401
