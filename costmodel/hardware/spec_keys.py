@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from costmodel.common.errors import DeviceError, suggest
@@ -52,7 +53,7 @@ def _sole_member(cluster: Cluster, name: str) -> str:
 
 
 def changed(hardware: Hardware, values: Mapping[str, Any]) -> Hardware:
-    """A copy with these keys set. Peaks are set last, so that those given are not scaled with the arrays."""
+    """A copy with these keys set. Peaks are set last, so that those given are not scaled with the units."""
     by_member: dict[str | None, dict[SpecKey, Any]] = {}
     for text, value in values.items():
         key = spec_key(hardware, text)
@@ -60,7 +61,7 @@ def changed(hardware: Hardware, values: Mapping[str, Any]) -> Hardware:
     result: Any = copy(hardware)
     for member, own in by_member.items():
         device = next(iter(own)).device_in(hardware)
-        device = device.replace(**{key.field: value for key, value in own.items() if not key.dtype})
+        device = _rebuilt(device, {key.field: value for key, value in own.items() if not key.dtype})
         rates = {key.dtype: value for key, value in own.items() if key.dtype}
         device = device.replace(peak_tflops={**device.peak_tflops, **rates}) if rates else device
         if isinstance(hardware, UniformCluster):
@@ -71,3 +72,13 @@ def changed(hardware: Hardware, values: Mapping[str, Any]) -> Hardware:
         else:
             result.devices = {**result.devices, member: device}
     return result  # type: ignore[no-any-return]
+
+
+def _rebuilt(device: Device, changes: Mapping[str, Any]) -> Device:
+    """A spec's peaks are those of the whole chip, so they follow its cores and its clock as its arrays."""
+    other = device.replace(**changes)
+    pairs = [(getattr(other, key), getattr(device, key)) for key in ("sms", "cores", "clock_mhz")]
+    scale = prod(new / old for new, old in pairs if new and old)
+    if scale == 1 or (device.array and other.array):
+        return other
+    return other.replace(peak_tflops={dtype: rate * scale for dtype, rate in other.peak_tflops.items()})

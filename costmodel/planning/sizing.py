@@ -34,7 +34,9 @@ _AMOUNTS = (
 _COSTS = ("launch_us",)
 #: Amounts are searched among the numbers of three digits, whose steps are at most 1%, this far from 1.
 _A_DECADE, _DECADES = 900, 9
-_MOST_OF_A_COUNT = 2**20
+_MOST_OF_A_COUNT = 2**16
+#: A result within this share of the best is as good.
+_AS_GOOD = 0.001
 
 
 class Sizing(NamedTuple):
@@ -72,7 +74,7 @@ def size_device(
     runs_per_s: float | None = None,
     **options: Unpack[Options],
 ) -> Device | Cluster:
-    """`device` with the least of `key` with which `graph` fits and meets the limits. See docs/size-a-chip.md.
+    """`device` with the least of `key` with which `graph` fits and meets the limits.
 
     `graph` may also be the parts of a pipeline. Where no value suffices, the error says what bounds it then.
     """
@@ -99,7 +101,7 @@ def sized(
     if latency_s is None and runs_per_s is None and field != "memory_gib":
         raise OptionError(f"Nothing limits {key}. Give latency_s or runs_per_s.")
     most_s, least_per_s = positive_limit("latency_s", latency_s), positive_limit("runs_per_s", runs_per_s)
-    estimate_on, (rungs, value_at) = _estimating(graph, hardware, options), _ladder(field)
+    estimate_on, (strides, value_at) = _estimating(graph, hardware, options), _ladder(field)
 
     @cache
     def result_at(rung: int) -> Result:
@@ -110,16 +112,24 @@ def sized(
         is_quick = result.latency_s <= (most_s or inf) and (result.runs_per_s or inf) >= (least_per_s or 0)
         return is_quick and result.fits is not False
 
-    failing, passing = rungs[0], rungs[-1]
-    if not passes(passing):
-        raise DeviceError(_beyond_reach(key, value_at(passing), result_at(passing), most_s, least_per_s))
-    if passes(failing):
-        if field not in _COUNTS:
-            raise DeviceError(
-                f"{key} does not bound this model: the limit is met even with {value_at(failing):g}. "
-                "Size another key, or tighten the limit."
-            )
-        passing = failing
+    # From the cheap end: past some number of cores, more of them cost more than they gain.
+    passing = next(filter(passes, strides), None)
+    if passing is None:
+        fitting = [rung for rung in strides if result_at(rung).fits is not False] or strides[-1:]
+        by_latency = min(result_at(rung).latency_s for rung in fitting) > (most_s or inf)
+        costs = {
+            r: result_at(r).latency_s if by_latency else 1 / (result_at(r).runs_per_s or inf) for r in fitting
+        }
+        best = max(rung for rung in fitting if costs[rung] <= min(costs.values()) * (1 + _AS_GOOD))
+        missed = _missed(result_at(best), most_s, least_per_s)
+        hint = _arrays_hint(spec_key(hardware, key).device_in(hardware)) if field == "peak_tflops" else ""
+        raise DeviceError(f"No value of {key} suffices. {missed}{hint}")
+    if passing == strides[0] and field not in _COUNTS:
+        raise DeviceError(
+            f"{key} does not bound this model: the limit is met even with {value_at(passing):g}. "
+            "Size another key, or tighten the limit."
+        )
+    failing = strides[max(strides.index(passing) - 1, 0)]
     while passing - failing > 1:
         middle = (failing + passing) // 2
         failing, passing = (failing, middle) if passes(middle) else (middle, passing)
@@ -137,23 +147,21 @@ def _estimating(
     return lambda other: estimator.on(other).estimate(checked)
 
 
-def _ladder(field: str) -> tuple[range, Callable[[int], float]]:
-    """The values to choose from, the cheapest first."""
+def _ladder(field: str) -> tuple[Sequence[int], Callable[[int], float]]:
+    """Rungs that double or are a decade apart, the cheapest first, and the value at any rung."""
     if field in _COUNTS:
-        return range(1, _MOST_OF_A_COUNT + 1), lambda rung: rung
+        return [2**power for power in range(_MOST_OF_A_COUNT.bit_length())], lambda rung: rung
     sign = -1 if field in _COSTS else 1
 
     def value_at(rung: int) -> float:
         decade, digits = divmod(sign * rung, _A_DECADE)
         return float(f"{100 + digits}e{decade - 2}")
 
-    return range(-_DECADES * _A_DECADE, _DECADES * _A_DECADE + 1), value_at
+    return range(-_DECADES * _A_DECADE, _DECADES * _A_DECADE + 1, _A_DECADE), value_at
 
 
-def _beyond_reach(
-    key: str, value: float, best: Result, most_s: float | None, least_per_s: float | None
-) -> str:
-    start = f"No value of {key} suffices: even with {value:g}, {best.name}"
+def _missed(best: Result, most_s: float | None, least_per_s: float | None) -> str:
+    start = f"At best, {best.name}"
     if best.fits is False:
         return f"{start} does not fit in memory, of which it needs {best.peak_memory_bytes / 2**30:.3g} GiB."
     if best.latency_s > (most_s or inf):
@@ -169,7 +177,15 @@ def _beyond_reach(
     return f"{start} {missed}. It is then bound by {best.bottleneck} ({shares}).{_elsewhere(best)}"
 
 
+def _arrays_hint(device: Device) -> str:
+    if not device.array_tflops:
+        return ""
+    return f" The arrays reach {device.array_tflops:.4g} TFLOPS, whatever the peak: size arrays or clock_mhz."
+
+
 def _elsewhere(best: Result) -> str:
     parts = best.estimates.values() if isinstance(best, PipelineEstimate) else [best]
-    operators = dict.fromkeys(row.op for part in parts for row in part.rows("fallbacks") if row.time_s)
+    operators = dict.fromkeys(
+        row.op for part in parts for row in part.rows("fallbacks") if row.reason != "view"
+    )
     return f" These fall back to the CPU: {', '.join(operators)}." if operators else ""

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+import costmodel
 from costmodel import Cluster, CostModelError, Part, estimate, estimate_pipeline, size_device
 from costmodel.hardware.spec_keys import changed
 from tests.builders import ROUND, Graph
@@ -82,3 +83,18 @@ def test_a_pipeline_is_sized_as_a_whole():
 def test_a_size_that_rests_on_inaccurate_nodes_comes_with_a_warning():
     with pytest.warns(UserWarning, match="lacks the operator MaxPool"):
         size_device(block(), ROUND.replace(operators=["Conv", "Relu"]), "memory_bandwidth_gb_s", latency_s=1)
+
+
+@pytest.mark.parametrize(("name", "key"), [("rpi5", "cores"), ("t4", "sms"), ("rpi5", "clock_mhz")])
+def test_a_chips_peaks_follow_its_cores_and_its_clock(name, key):
+    graph, chip = products(1024, 1024, rows=4096), costmodel.device(name).replace(power_w=None)
+    sized = size_device(graph, chip, key, latency_s=0.7 * estimate(graph, chip).latency_s)
+    scale = getattr(sized, key) / getattr(chip, key)
+    assert 1.2 < scale < 2.5
+    assert sized.peak_tflops["float32"] == pytest.approx(scale * chip.peak_tflops["float32"])
+
+
+def test_a_peak_that_the_arrays_cannot_reach_is_explained():
+    chip = ROUND.replace(array=(8, 8), clock_mhz=100)
+    with pytest.raises(CostModelError, match="size arrays or clock_mhz"):
+        size_device(products(256, 256), chip, "peak_tflops.float32", latency_s=1e-3)
