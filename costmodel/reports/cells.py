@@ -25,6 +25,7 @@ _HEADINGS = {
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "bytes_per_s": lambda rate: f"{count(rate)}{' ' * (rate < 999.5)}B/s",
     "_per_s": count,
+    "_gb_s": "{:g}".format,
     "_s": seconds,
     "bytes": size,
     "share": "{:.1%}".format,
@@ -67,7 +68,7 @@ def is_numeric(column: pd.Series) -> bool:
 
 
 def heading(column: str) -> str:
-    short = column.removesuffix("_s").removesuffix("_bytes")
+    short = column.replace("_gb_s", " GB/s").removesuffix("_s").removesuffix("_bytes")
     return _HEADINGS.get(column) or printable(short.replace("_", " "))
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -59,3 +60,8 @@ def test_the_command_sweeps_a_key(capsys):
     )
     slow, fast = json.loads(capsys.readouterr().out)
     assert fast["memory_bandwidth_gb_s"] == 40.5 and fast["latency_s"] < slow["latency_s"]
+
+
+def test_a_bandwidth_is_printed_as_one(capsys):
+    assert main(["sweep", "mobilenet_v2", "-d", "t4", "--spec", "memory_bandwidth_gb_s=20,40.5"]) == 0
+    assert re.search(r"memory bandwidth GB/s .*\n.* 20  .*\n.* 40\.5  ", capsys.readouterr().out)
