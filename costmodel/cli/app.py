@@ -2,7 +2,19 @@
 
 import typer
 
-from costmodel.cli import advise, compare, devices, estimate, llm, measure, refine, serving, sweep
+from costmodel.cli import (
+    advise,
+    chips,
+    compare,
+    devices,
+    ensemble,
+    estimate,
+    llm,
+    measure,
+    refine,
+    serving,
+    sweep,
+)
 from costmodel.cli.guard import GuardedCommand
 
 app = typer.Typer(
@@ -23,7 +35,10 @@ app.command("profile")(measure.read_command)
 app.command("compare")(compare.command)
 app.command("refine")(refine.command)
 app.command("sweep")(sweep.command)
+app.command("size")(chips.size_command)
+app.command("pipeline")(chips.pipeline_command)
 app.command("llm")(llm.estimate_command)
+serving.app.command("ensemble")(ensemble.command)
 serving.app.command("simulate-llm")(llm.simulate_command)
 serving.app.command("plan-llm")(llm.plan_command)
 app.add_typer(serving.app, name="serving")

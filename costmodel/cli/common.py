@@ -29,6 +29,12 @@ Fallback = Annotated[
     str | None,
     typer.Option(help="The CPU that runs what an accelerator lacks: a catalog name or a spec file."),
 ]
+Place = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="With --fallback: auto, or a node's name or pattern and its side: head*=cpu. Repeatable."
+    ),
+]
 Batch = Annotated[int | None, typer.Option(help="Size of the inputs' leading free dimension.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="Bind a dimension: seq=128. Repeatable.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", help="Pin a tensor: x=1x3x320x320. Repeatable.")]
@@ -104,16 +110,21 @@ def parse_edits(texts: list[str] | None) -> dict[str, Any] | None:
     return edits or None
 
 
-def with_fallback(device: str, cpu: str | None) -> dict[str, Any]:
-    """The `device` and `placement` that --device and --fallback stand for."""
+def with_fallback(device: str, cpu: str | None, place: list[str] | None) -> dict[str, Any]:
+    """The `device` and `placement` that --device, --fallback and --place stand for."""
     if cpu is None:
-        return {"device": device}
+        if place:
+            raise OptionError(
+                "--place chooses between an accelerator and its CPU. Name that with --fallback."
+            )
+        return {"device": device, "placement": None}
     from costmodel.hardware.cluster import Cluster
 
     board = Cluster({"npu": device, "cpu": cpu})
     if [member.kind for member in board.devices.values()] != ["accelerator", "cpu"]:
         raise OptionError("--fallback names a CPU, for a --device whose kind is accelerator.")
-    return {"device": board, "placement": {"*": "npu"}}
+    placement = "auto" if place == ["auto"] else {"*": "npu"} | assignments("--place", place)
+    return {"device": board, "placement": placement}
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:

@@ -14,6 +14,8 @@ from costmodel.common.errors import OptionError
 def estimate_command(
     model: common.Model,
     device: common.DeviceName,
+    fallback: common.Fallback = None,
+    place: common.Place = None,
     batch: common.Batch = None,
     dims: common.Dims = None,
     shapes: common.Shapes = None,
@@ -53,7 +55,7 @@ def estimate_command(
 
     estimated = partial(
         estimate,
-        device=device,
+        **common.with_fallback(device, fallback, place),
         **common.binding_options(batch, dims, shapes, values),
         outputs=outputs or None,
         dtype=dtype,

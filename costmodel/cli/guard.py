@@ -30,6 +30,8 @@ _REPORTED = {
     "advise": "advice",
     "simulate": "simulation",
     "plan": "plan",
+    "ensemble": "ensemble_simulation",
+    "pipeline": "pipeline_estimate",
     "llm": "llm_estimate",
     "simulate-llm": "llm_simulation",
     "plan-llm": "llm_plan",

@@ -24,6 +24,16 @@ RequestSize = Annotated[int, typer.Option(help="Samples in each request.")]
 ExecutionOverhead = Annotated[float, typer.Option(help="The server's own time for each execution.")]
 RequestOverhead = Annotated[float, typer.Option(help="Network and protocol time for each request.")]
 MinCapability = Annotated[float, typer.Option(help="The server's minimum compute capability.")]
+Rate = Annotated[float | None, typer.Option(help="Poisson arrivals, in requests a second.")]
+Clients = Annotated[int | None, typer.Option(help="Or so many clients that each wait for an answer.")]
+ReplayFile = Annotated[str | None, typer.Option(help="Or the requests in a CSV file with send_s.")]
+Duration = Annotated[float, typer.Option(help="How long --rate or --clients lasts.")]
+Requests = Annotated[int | None, typer.Option(help="Or how many requests they send.")]
+PadTo = Annotated[list[str] | None, typer.Option(help="The lengths to which clients pad: 64,128,256.")]
+Gpus = Annotated[int | None, typer.Option(help="How many GPUs the server has.")]
+CacheEntries = Annotated[int | None, typer.Option(help="The response cache's size. Default: unbounded.")]
+AutoComplete = Annotated[bool, typer.Option(help="Whether the server completes configs.")]
+WriteRequests = Annotated[str | None, typer.Option(help="Write each request's record as CSV.")]
 
 
 @app.command()
@@ -36,25 +46,24 @@ def simulate(
         str | None, typer.Option("--device", "-d", help="Estimate batch times on this.")
     ] = None,
     batch_stats: Annotated[str | None, typer.Option(help="Or take them from a server's statistics.")] = None,
-    rate: Annotated[float | None, typer.Option(help="Poisson arrivals, in requests a second.")] = None,
-    clients: Annotated[
-        int | None, typer.Option(help="Or so many clients that each wait for an answer.")
-    ] = None,
-    replay: Annotated[str | None, typer.Option(help="Or the requests in a CSV file with send_s.")] = None,
-    duration_s: Annotated[float, typer.Option(help="How long --rate or --clients lasts.")] = 60.0,
-    requests: Annotated[int | None, typer.Option(help="Or how many requests they send.")] = None,
+    rate: Rate = None,
+    clients: Clients = None,
+    replay: ReplayFile = None,
+    duration_s: Duration = 60.0,
+    requests: Requests = None,
+    pad_to: PadTo = None,
     request_size: RequestSize = 1,
     seed: Seed = 0,
     name: ModelName = None,
     version: Version = None,
-    gpus: Annotated[int | None, typer.Option(help="How many GPUs the server has.")] = None,
+    gpus: Gpus = None,
     execution_overhead_s: ExecutionOverhead = 0.0,
     request_overhead_s: RequestOverhead = 0.0,
     cache_lookup_s: Annotated[float, typer.Option(help="Time of a look-up in the response cache.")] = 0.0,
     cache_insertion_s: Annotated[float, typer.Option(help="Time of an insertion into it.")] = 0.0,
-    cache_entries: Annotated[int | None, typer.Option(help="Its size. Default: unbounded.")] = None,
+    cache_entries: CacheEntries = None,
     min_compute_capability: MinCapability = 6.0,
-    auto_complete: Annotated[bool, typer.Option(help="Whether the server completes configs.")] = True,
+    auto_complete: AutoComplete = True,
     dims: common.Dims = None,
     shapes: common.Shapes = None,
     values: common.Values = None,
@@ -65,7 +74,7 @@ def simulate(
     threads: common.Threads = None,
     layout: common.Layout = None,
     compare: Annotated[str | None, typer.Option(help="Set a server's statistics beside the result.")] = None,
-    write_requests: Annotated[str | None, typer.Option(help="Write each request's record as CSV.")] = None,
+    write_requests: WriteRequests = None,
     write_stats: Annotated[str | None, typer.Option(help="Write Triton's statistics JSON.")] = None,
     write_metrics: Annotated[str | None, typer.Option(help="Write Triton's Prometheus metrics.")] = None,
     as_json: common.AsJson = False,
@@ -97,6 +106,7 @@ def simulate(
         cache_entries=cache_entries,
         gpus=gpus,
         auto_complete=auto_complete,
+        pad_to=lengths(pad_to),
         min_compute_capability=min_compute_capability,
     )
     writers = {
@@ -197,6 +207,10 @@ def stats(
     read = read_stats(path, model=name, version=version)
     title = f"{read.model['name']} version {read.model['version']}"
     print(json.dumps(read) if as_json else statistics_text({title: read}))
+
+
+def lengths(texts: list[str] | None) -> list[int] | None:
+    return [common.whole_number("--pad-to", text) for text in common.items("--pad-to", texts)] or None
 
 
 def _one_of(flags: dict[str, Any]) -> None:

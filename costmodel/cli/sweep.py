@@ -30,6 +30,8 @@ Many = list[str] | None
 def command(
     models: Annotated[list[str], typer.Argument(help="ONNX files or zoo names.")],
     devices: Annotated[list[str], typer.Option("--device", "-d", help="Catalog names or spec files: l4,t4.")],
+    fallback: common.Fallback = None,
+    place: common.Place = None,
     batch: Annotated[Many, typer.Option(help="Batch sizes: 1,8,64.")] = None,
     dims: Annotated[Many, typer.Option("--dim", help="A dimension's sizes: seq=128,512.")] = None,
     shapes: Annotated[
@@ -87,6 +89,9 @@ def command(
         for text in devices
         for part in ([text] if os.path.isfile(text) else common.items("--device", [text]))
     ]
+    if fallback or place:
+        boards = [common.with_fallback(name, fallback, place) for name in specs]
+        specs, options["placement"] = [board["device"] for board in boards], boards[0]["placement"]
     hourly = parse_prices(prices)
     with _executor(jobs, scheduler) as executor, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Interrupted")

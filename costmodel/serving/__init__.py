@@ -4,6 +4,7 @@ from costmodel.serving.llm.planner import LlmPlan, plan_llm
 from costmodel.serving.llm.simulation import LlmSimulation, simulate_llm
 from costmodel.serving.replay import Replay
 from costmodel.serving.triton.config import ModelConfig, parse_config
+from costmodel.serving.triton.ensembles.simulation import EnsembleSimulation, simulate_ensemble
 from costmodel.serving.triton.estimated_times import BatchLatency, batch_latency
 from costmodel.serving.triton.planner import Plan, plan
 from costmodel.serving.triton.repository import read_config
@@ -14,6 +15,7 @@ from costmodel.serving.workloads import Concurrency, Poisson
 __all__ = [
     "BatchLatency",
     "Concurrency",
+    "EnsembleSimulation",
     "LlmPlan",
     "LlmSimulation",
     "ModelConfig",
@@ -29,5 +31,6 @@ __all__ = [
     "read_config",
     "read_stats",
     "simulate",
+    "simulate_ensemble",
     "simulate_llm",
 ]

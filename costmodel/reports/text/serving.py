@@ -1,4 +1,4 @@
-"""A serving Simulation or Plan as the text that `print` and the command line show."""
+"""A simulation or a plan for Triton as the text that `print` and the command line show."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from costmodel.common.units import percent, printable, seconds
+from costmodel.common.units import percent, plural, printable, seconds
 
 if TYPE_CHECKING:
+    from costmodel.serving.triton.ensembles.simulation import EnsembleSimulation
     from costmodel.serving.triton.planner import Plan, PlanRow
     from costmodel.serving.triton.simulation import Simulation
     from costmodel.serving.triton.statistics import Statistics
@@ -20,6 +21,24 @@ _TOP_CAUSES = 4
 def simulation_text(result: Simulation) -> str:
     doubts = _doubts(result.inaccurate_nodes, result.inaccurate_share)
     return _sections(_figures(result), doubts, _notes(result.notes))
+
+
+def ensemble_text(result: EnsembleSimulation) -> str:
+    rows = [["model", "device", "instances", "batch", "queue", "compute", "busy", "capacity/s"]]
+    rows += [
+        [
+            *(row.name, row.device or "-", str(row.instances), _amount(row.mean_batch_size)),
+            *(_time(row.queue_s), _time(row.compute_s), _share(row.utilisation), _amount(row.capacity_per_s)),
+        ]
+        for row in result.rows
+    ]
+    figures = [
+        f"{result.name}: an ensemble of {plural(len(result.rows), 'model')}",
+        *_clients_view(result, ""),
+        f"  Bottleneck   {result.bottleneck}",
+    ]
+    doubts = _doubts(result.inaccurate_nodes, result.inaccurate_share)
+    return _sections(figures, _aligned(rows), doubts, _notes(result.notes))
 
 
 def plan_text(plan: Plan) -> str:
@@ -59,6 +78,10 @@ def _time(time_s: float) -> str:
     return seconds(time_s) if math.isfinite(time_s) else "-"
 
 
+def _share(share: float) -> str:
+    return percent(share) if math.isfinite(share) else "-"
+
+
 def _amount(amount: float | None) -> str:
     if amount is None or not math.isfinite(amount):
         return "-"
@@ -66,12 +89,22 @@ def _amount(amount: float | None) -> str:
 
 
 def _figures(result: Simulation) -> Iterator[str]:
-    config, outcomes = result.config, result.outcomes
+    config = result.config
     where = f" on {result.device_name} ({result.conditions})" if result.device_name else ""
     yield (
         f"{config.name} version {config.version}{where}: {result.instances} instance(s), "
         f"max_batch_size {config.max_batch_size}"
     )
+    yield from _clients_view(result, f", mean batch size {_amount(result.mean_batch_size)}")
+    if math.isfinite(result.utilisation):
+        yield f"  Utilisation  instances are executing {percent(result.utilisation)} of the time"
+    if result.padding_share:
+        shares = percent(result.padding_share), percent(result.padding_time_share)
+        yield "  Padding      {} of the elements, and {} of the inference time".format(*shares)
+
+
+def _clients_view(result: Simulation | EnsembleSimulation, batches: str) -> Iterator[str]:
+    outcomes = result.outcomes
     ends = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items() if count)
     yield f"  Traffic      {sum(outcomes.values()):,} requests in {_time(result.duration_s)}: {ends}"
     doubt = ", with inaccurate nodes" if result.inaccurate_nodes else ""
@@ -79,13 +112,10 @@ def _figures(result: Simulation) -> Iterator[str]:
         f"  Latency      p50 {_time(result.p50_s)}, p95 {_time(result.p95_s)}, p99 {_time(result.p99_s)}, "
         f"mean {_time(result.mean_s)}{doubt}"
     )
-    mean_batch = _amount(result.mean_batch_size)
-    yield f"  Throughput   {_amount(result.throughput_per_s)} requests/s, mean batch size {mean_batch}"
+    yield f"  Throughput   {_amount(result.throughput_per_s)} requests/s{batches}"
     load = "" if result.load is None else f"; the load is {percent(result.load)} of that"
     alarm = ", PAST CAPACITY" if result.past_capacity else ""
     yield f"  Capacity     {_amount(result.capacity_per_s)} requests/s in full batches{load}{alarm}"
-    if math.isfinite(result.utilisation):
-        yield f"  Utilisation  instances are executing {percent(result.utilisation)} of the time"
 
 
 def _goal(plan: Plan) -> str:

@@ -1,0 +1,1 @@
+"""Ensembles: several models of a repository behind one request."""
