@@ -67,12 +67,12 @@ class Binder:
         for source in checked.sources:
             if source.op == "Weight" and (needed is None or source.tensor in needed):
                 scope.trace.weights.append(self.add_source(scope, source))
-        is_special = self._is_special
+        is_special, is_nested = self._is_special, bool(scope.prefix or self.functions)
         for definition in definitions:
             shared = definition.operator
             if shared not in is_special:
                 is_special[shared] = shared.qualified in CONTROL_FLOW or self.costs.has_user_rule(shared)
-            if scope.prefix or self.functions or is_special[shared] or definition.time_s is not None:
+            if is_nested or is_special[shared] or definition.time_s is not None:
                 self._bind_any(scope, definition)
             else:
                 self._bind_operator(scope, definition, shared, user_rule=False)
@@ -113,8 +113,7 @@ class Binder:
             self._bind_operator(scope, definition, shared, self.costs.has_user_rule(shared))
 
     def _bind_operator(self, scope: Scope, definition: Definition, shared: Operator, user_rule: bool) -> None:
-        visible = scope.visible
-        inputs = [visible.get(name) for name in definition.inputs]
+        inputs = [*map(scope.visible.get, definition.inputs)]
         key = (shared, *[value and value.tensor for value in inputs])
         inferred: Inferred | None = self.memo.get(key)
         if inferred is None:

@@ -176,7 +176,10 @@ class _Linker:
                 work = work._replace(time_s=main.time_s)
             if may_transfer:
                 reads = [value and self._brought(value, device, main) for value in reads]
-            needs, priority = [makers[value] for value in reads if value in makers], main.priority
+            needs, priority = [], main.priority
+            for value in reads:
+                if value in makers:
+                    needs.append(makers[value])
             for source in sources:
                 if source.after:
                     needs += [makers[value] for value in source.after if value in makers]

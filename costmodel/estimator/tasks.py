@@ -1,7 +1,6 @@
 """From kernels to the scheduler's tasks: each with its time and its lane."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from costmodel.estimator.lowering import HOST_MEMORY, Cost, Kernel, Lowered
 from costmodel.estimator.setup import DeviceSetup, Timer
@@ -10,10 +9,18 @@ from costmodel.timing.link import transfer_time
 from costmodel.timing.model import StagesCopies, Timing
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
 class KernelTask(Task):
-    kernel: Kernel = field(repr=False)
-    timing: Timing = field(repr=False)
+    __slots__ = ("kernel", "timing")
+
+    def __init__(
+        self, kernel: Kernel, needs: list[Task], lane: str, is_transfer: bool, timing: Timing, host: str
+    ) -> None:
+        self.kernel, self.name, self.priority, self.needs = kernel, kernel.name, kernel.priority, needs
+        self.lane, self.is_transfer, self.host = lane, is_transfer, host
+        self.timing, self.stalls_host = timing, timing.stalls_host
+        self.repeats = repeats = kernel.repeats
+        self.duration_s, self.issue_s = timing.time_s * repeats, timing.issue_s * repeats
+        self.ready_s = self.start_s = self.wait_s = self.end_s = self.issued_s = 0.0
 
 
 def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Timer]) -> list[KernelTask]:
@@ -33,14 +40,7 @@ def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Time
     for kernel in lowered.kernels:
         lane, is_transfer, timing, host = priced[kernel.cost]
         timing = timing or _timing(lowered.costs[kernel.cost], setups, timers, kernel.op, kernel.name)
-        repeats = kernel.repeats
-        tasks.append(
-            KernelTask(
-                kernel.name, lane, timing.time_s * repeats, [*map(task_at, kernel.needs)], kernel.priority,
-                is_transfer, repeats, timing.issue_s * repeats, host, timing.stalls_host,
-                kernel=kernel, timing=timing,
-            )
-        )  # fmt: skip
+        tasks.append(KernelTask(kernel, [*map(task_at, kernel.needs)], lane, is_transfer, timing, host))
     return tasks
 
 

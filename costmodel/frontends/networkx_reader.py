@@ -18,11 +18,12 @@ from costmodel.frontends.checked_graph import CheckedGraph, Definition, Source, 
 from costmodel.frontends.node_attributes import split_domain
 from costmodel.frontends.onnx_reader import check_size, from_graph_proto
 from costmodel.ir.calls import read_call
-from costmodel.ir.operator import operator, schema_of
+from costmodel.ir.operator import Operator, operator, schema_of
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
 _BODY_TYPES = (nx.DiGraph, onnx.GraphProto)
 _NO_ATTRS: Mapping[str, Any] = {}
+_BARE_KEYS = frozenset({"op", "inputs", "outputs"})
 
 
 class _Reading(NamedTuple):
@@ -132,6 +133,23 @@ def _check_output_count(key: Hashable, count: int) -> None:
         raise LimitError(f"Node {key!r} has {count:,} outputs; the limit is {MAX_OUTPUTS:,}.")
 
 
+def _annotate(definition: Definition, data: dict[str, Any]) -> None:
+    if ("shape" in data or "dtype" in data) and definition.operator.op != node_attributes.OPAQUE:
+        definition.stated = node_attributes.stated_type(data)
+    if "module" in data:
+        definition.module = str(data["module"])
+    if "call" in data and isinstance(data["call"], Mapping) and "id" in data["call"]:
+        definition.call = read_call(data["call"])
+    if "overload" in data:
+        definition.overload = data["overload"]
+    if data.get("device") is not None:
+        definition.device = str(data["device"])
+    if "priority" in data:
+        definition.priority = node_attributes.number("priority", data["priority"])
+    if "time_s" in data:
+        definition.time_s = node_attributes.stated_time_s(data)
+
+
 class _Reader:
     def __init__(self, graph: nx.DiGraph[Any], opsets: Mapping[str, int], depth: int) -> None:
         self.graph, self.opsets, self.depth = graph, opsets, depth
@@ -139,6 +157,7 @@ class _Reader:
         self.outputs: dict[Hashable, tuple[str, ...]] = {}
         self.tensors: set[str] = set()
         self.size = len(graph)
+        self._bare_operators: dict[Hashable, Operator] = {}
 
     def read(self, last_read: LastRead | None) -> CheckedGraph:
         sources: list[Source] = []
@@ -250,54 +269,46 @@ class _Reader:
     def _definition(
         self, key: Hashable, data: dict[str, Any], predecessors: Iterable[Hashable]
     ) -> Definition:
-        outputs = self.outputs
-        refs = data.get("inputs")
+        outputs, refs = self.outputs, data.get("inputs")
         if isinstance(refs, str):
             raise ValueError(f"`inputs` is a list of node names: write [{refs!r}]")
-        inputs = tuple(
-            [
-                (type(ref) is str and ref in outputs and outputs[ref][0]) or self._operand(ref)
-                for ref in (predecessors if refs is None else refs)
-            ]
-        )
-        after = [] if refs is None or list(predecessors) == refs else self._unlisted(predecessors, inputs)
+        inputs: list[str] = []
+        for ref in predecessors if refs is None else refs:
+            inputs.append((type(ref) is str and ref in outputs and outputs[ref][0]) or self._operand(ref))
+        after = () if refs is None or [*predecessors] == refs else self._unlisted(predecessors, inputs)
+        own = outputs[key]
+        # Most nodes have nothing but an operator and operands, and share what was read for the first.
+        is_bare = _BARE_KEYS.issuperset(data) and type(op := data.get("op")) is str
+        if is_bare and (shared := self._bare_operators.get((op, len(own)))):
+            return Definition(str(key), shared, tuple(inputs), own, after, None)
 
         attrs, bodies = data.get("attrs") or _NO_ATTRS, None
         if attrs and any(isinstance(value, _BODY_TYPES) for value in attrs.values()):
             bodies = {name: self._body(v) for name, v in attrs.items() if isinstance(v, _BODY_TYPES)}
             attrs = {name: value for name, value in attrs.items() if name not in bodies}
-            after += [name for body in bodies.values() for name in body.captures]
-
-        if node_attributes.is_opaque(data):
-            shared = node_attributes.opaque_operator(data)
-            if len(outputs[key]) > 1:
-                raise ValueError("opaque work has one output")
-        else:
-            domain, op = (data["domain"], data["op"]) if "domain" in data else split_domain(data["op"])
-            op = op.removeprefix(f"{domain}.")  # as `cost_graph` writes it
-            shared = operator(op, domain, self.opsets.get(domain), attrs, len(outputs[key]))
-        definition = Definition(str(key), shared, inputs, outputs[key], tuple(after), bodies)
-        if ("shape" in data or "dtype" in data) and shared.op != node_attributes.OPAQUE:
-            definition.stated = node_attributes.stated_type(data)
-        if "module" in data:
-            definition.module = str(data["module"])
-        if "call" in data and isinstance(data["call"], Mapping) and "id" in data["call"]:
-            definition.call = read_call(data["call"])
-        if "overload" in data:
-            definition.overload = data["overload"]
-        if data.get("device") is not None:
-            definition.device = str(data["device"])
-        if "priority" in data:
-            definition.priority = node_attributes.number("priority", data["priority"])
-        if "time_s" in data:
-            definition.time_s = node_attributes.stated_time_s(data)
+            after += tuple([name for body in bodies.values() for name in body.captures])
+        shared = self._operator(data, attrs, len(own))
+        if is_bare:
+            self._bare_operators[op, len(own)] = shared
+        definition = Definition(str(key), shared, tuple(inputs), own, after, bodies)
+        _annotate(definition, data)
         return definition
 
-    def _unlisted(self, predecessors: Iterable[Hashable], inputs: tuple[str, ...]) -> list[str]:
+    def _operator(self, data: dict[str, Any], attrs: Mapping[str, Any], output_count: int) -> Operator:
+        if node_attributes.is_opaque(data):
+            shared = node_attributes.opaque_operator(data)
+            if output_count > 1:
+                raise ValueError("opaque work has one output")
+            return shared
+        domain, op = (data["domain"], data["op"]) if "domain" in data else split_domain(data["op"])
+        op = op.removeprefix(f"{domain}.")  # as `cost_graph` writes it
+        return operator(op, domain, self.opsets.get(domain), attrs, output_count)
+
+    def _unlisted(self, predecessors: Iterable[Hashable], inputs: list[str]) -> tuple[str, ...]:
         """One tensor of each predecessor that `inputs` does not mention: the control dependencies."""
         read = set(inputs) - {""}
         unread = [self.outputs[key] for key in predecessors if read.isdisjoint(self.outputs[key])]
-        return [max(names, key=bool) for names in unread]
+        return tuple([max(names, key=bool) for names in unread])
 
     def _body(self, body: nx.DiGraph[Any] | onnx.GraphProto) -> CheckedGraph:
         graph = from_graph_proto(body) if isinstance(body, onnx.GraphProto) else body

@@ -293,7 +293,7 @@ class Work(NamedTuple):
 
     @property
     def macs(self) -> int:
-        return sum(gemm.macs for gemm in self.gemms)
+        return sum([gemm.macs for gemm in self.gemms]) if self.gemms else 0
 
     @property
     def flops(self) -> int:
