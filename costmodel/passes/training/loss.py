@@ -17,16 +17,19 @@ from costmodel.ops.counting import SOFTMAX, Ops, work
 from costmodel.ops.elementwise import mapping
 from costmodel.ops.rules import Emit, gradient, rule
 
-_FUSED_LOSS = "costmodel.FusedCrossEntropy"
+_FUSED_LOSS, _IN_PLACE_LOSS = "costmodel.FusedCrossEntropy", "costmodel.InPlaceCrossEntropy"
+#: The maximum and the sum read it. Subtracting, exponentials, dividing and the gradient's scale write it too.
+_IN_PLACE_PASSES = 2 + 4 * 2
 _TWO = Value("two", known_tensor("float32", np.array(2.0)), (), Role.CONSTANT)
 
 
 @rule(_FUSED_LOSS)
 def fused_cross_entropy(node: Node) -> Work:
-    """The logits are read for the maximum, and again for the exponentials, which are kept in float32."""
+    """One float32 copy of the logits is gone over in place, a kernel at a time."""
     logits = node.input(0)
     sizes: dict[str, Any] = {"elements": logits.size, "row": logits.shape[-1]}
-    return work(node, Kind.SOFTMAX, SOFTMAX.times(logits.size), partial={0: 2 * logits.bytes}, **sizes)
+    moved = {0: logits.bytes + _IN_PLACE_PASSES * 4 * logits.size}
+    return work(node, Kind.ELEMENTWISE, SOFTMAX.times(logits.size), partial=moved, **sizes)
 
 
 @rule(f"{_FUSED_LOSS}Backward")
@@ -39,6 +42,20 @@ def fused_cross_entropy_gradient(emit: Emit, step: Step, slot: int, of_result: V
     logits = step.input(0)
     softmax = emit.saved("softmax", tensor("float32", logits.tensor.shape))
     return emit(f"{_FUSED_LOSS}Backward", softmax, of_result, like=logits)
+
+
+@rule(_IN_PLACE_LOSS)
+def in_place_cross_entropy(node: Node) -> Work:
+    """As flash-attn's and Liger's: one pass over the logits, which later become their own gradient."""
+    logits = node.input(0)
+    return work(node, Kind.ELEMENTWISE, SOFTMAX.times(logits.size), elements=logits.size)
+
+
+@gradient(_IN_PLACE_LOSS)
+def in_place_cross_entropy_gradient(emit: Emit, step: Step, slot: int, of_result: Value) -> Value:
+    found = emit(f"{_FUSED_LOSS}Backward", step.input(0), of_result, like=step.input(0))
+    found.alias = step.input(0)
+    return found
 
 
 def add_losses(program: Program, reached: Collection[Value], kind: str | None, fused: bool) -> list[Value]:
@@ -71,6 +88,8 @@ class _Loss:
         axis = 1 if len(shape) > 3 else len(shape) - 1
         labels = Value(f"{output.name}:labels", tensor("int64", (prod(shape) // max(shape[axis], 1),)))
         self._program.inputs.append(labels)
+        if kind == "fused-cross-entropy":
+            return self._run(_IN_PLACE_LOSS, [output, labels], "float32", ())
         if fused and axis == len(shape) - 1:
             return self._run(_FUSED_LOSS, [output, labels], "float32", ())
         wide = self._widened(output)

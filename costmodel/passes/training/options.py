@@ -13,7 +13,7 @@ from costmodel.ir.program import Pass, Program
 
 OPTIMIZERS = ("sgd", "adam", "adamw", "lion", "none")
 RECOMPUTATIONS = ("none", "selective", "full")
-LOSSES = ("cross-entropy", "mean-square", "sum")
+LOSSES = ("cross-entropy", "fused-cross-entropy", "mean-square", "sum")
 GRADIENT_DTYPES = ("float32", "weights")
 
 
@@ -128,3 +128,5 @@ class Trainer(NamedTuple):
     fused_loss: bool = False
     #: From this ZeRO stage on, replicas exchange gradients and weights while the passes go on.
     overlaps_from_zero: int = 0
+    #: Its host reads from the device before and after a forward pass, so it never gets a pass ahead.
+    waits_between_passes: bool = False
