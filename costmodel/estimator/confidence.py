@@ -1,6 +1,7 @@
 """How far to trust a run: the band around its latency, and what else a reader should know."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeGuard
 
 from costmodel.common.caveats import GUESSED_SIZES
 from costmodel.estimator.fallback import accelerator_notes, fallback_notes
@@ -10,6 +11,9 @@ from costmodel.estimator.tasks import KernelTask
 from costmodel.hardware.cluster import DEFAULT_LINK_GB_S
 from costmodel.ir.work import Trait
 from costmodel.timing.link import host_link
+
+if TYPE_CHECKING:
+    from costmodel.estimator.distributed.training_run import ParallelStep
 
 #: The host time of one and the same call differs about this much between the machines of the public tables.
 _HOST_SPREAD = 1.7
@@ -27,12 +31,21 @@ _HOST_BOUND = (
 def interval_s(run: Run) -> tuple[float, float] | None:
     """From the validation errors of runs like this one, widened where a slower or faster host would show."""
     setup, latency_s = run.setups[0], run.latency_s
+    if _is_a_parallel_step(run):
+        from costmodel.estimator.distributed import evidence
+
+        return evidence.interval_s(run)
     band = run.models[0].interval(setup.evidence)
     if band is None or not _is_validated(run):
         return None
     issuing_s = max([task.issued_s for task in run.order if task.issue_s], default=0.0)
     with_fast_host_s = max((latency_s - _waiting_s(run)) * band[0], issuing_s / _HOST_SPREAD)
     return min(latency_s * band[0], with_fast_host_s), max(latency_s * band[1], issuing_s * _HOST_SPREAD)
+
+
+def _is_a_parallel_step(run: Run) -> TypeGuard["ParallelStep"]:
+    layout = run.setups[0].layout
+    return bool(run.step and layout and layout.cluster.count > 1)
 
 
 def _is_validated(run: Run) -> bool:
@@ -92,6 +105,10 @@ def notes(run: Run) -> Iterator[str]:
             )
     if layout := run.setups[0].layout:
         yield from layout.notes(run.setups[0].settings.bindings)
+    if _is_a_parallel_step(run):
+        from costmodel.estimator.distributed import evidence
+
+        yield from evidence.notes(run)
     used = {task.lane for task in run.order if task.is_transfer} if run.cluster else set()
     for first, second in run.cluster.assumed_pairs() if run.cluster and used else ():
         if {f"{first}->{second}", f"{second}->{first}"} & used:

@@ -133,7 +133,13 @@ class Estimator:
         from costmodel.estimator.distributed.training_run import ParallelStep
 
         settings, summed = setup.settings, min(batches.count, 2)
-        timing = (setup.host, settings.threads, settings.include_transfers, ByIdentity(settings.op_estimator))
+        timing = (
+            setup.host,
+            ByIdentity(setup.training_fit),
+            settings.threads,
+            settings.include_transfers,
+            ByIdentity(settings.op_estimator),
+        )
         types = (settings.dtype, settings.weight_dtype)
         run = partial(self._scheduled, checked, bound, cluster=None, setups=[setup], used=[setup])
         sample = self._cache.stage(

@@ -1,5 +1,6 @@
 """One device of an estimate, with the runtime and the time model that the options give it."""
 
+from functools import partial
 from math import log2
 from typing import Any
 
@@ -8,7 +9,9 @@ from costmodel.common.caveats import Caveat
 from costmodel.common.errors import LimitError
 from costmodel.estimator.distributed.layout import Layout
 from costmodel.estimator.options import Settings
+from costmodel.hardware import training_fit
 from costmodel.hardware.spec import Device
+from costmodel.hardware.training_fit import TrainerFit
 from costmodel.ir.node import Node, op_names
 from costmodel.ir.work import Kind, Work
 from costmodel.ops.costing import Costing
@@ -53,6 +56,10 @@ class DeviceSetup:
         self.is_launched = device.kind == "gpu" and self.host is not None
         if self.host and self.is_launched and settings.host_cpu:
             self.host = self.host._replace(slowness=settings.host_cpu.slowness)
+        #: What published training runs add to the GPU model. None: it is not such a run.
+        self.training_fit = training_fit.shipped_fit() if settings.training and self.is_launched else None
+        if self.host and self.training_fit:
+            self.host = self.host._replace(issue_share=self.host.issue_share * self.trainer_fit.issue_factor)
         choices = (self.runtime.capabilities(device), self._tf32_kinds(), settings.layout)
         #: Equal for the devices that run the same kernels.
         self.key = (self.runtime, costing.key, *choices)
@@ -63,6 +70,10 @@ class DeviceSetup:
         if self.device.kind != "cpu":
             return None
         return self.settings.threads or getattr(self.device.fitted, "threads", self.device.cores)
+
+    @property
+    def trainer_fit(self) -> TrainerFit:
+        return (self.training_fit and self.training_fit.trainers.get(self.runtime.name)) or TrainerFit()
 
     @property
     def evidence(self) -> Evidence:
@@ -93,6 +104,11 @@ class Timer:
         conditions = Conditions(
             setup.host, runtime.names_cpu_kernels, settings.threads, _coarse(weight_bytes)
         )
+        if setup.training_fit:
+            from costmodel.timing import sustained
+
+            conditions = conditions._replace(term_factors=sustained.term_factors(device, setup.training_fit))
+            self._in_training = partial(sustained.retimed, device=device, trainer=setup.trainer_fit)
         key = ("timing", device, conditions, ByIdentity(settings.op_estimator))
         self._timings, self._setup = setup.cache.table(key), setup
         self.model: TimeModel = self._timings.get("model") or self._timings.setdefault(
@@ -107,6 +123,8 @@ class Timer:
         if name is not None and isinstance(self.model, UserModel) and not work.collective:
             return self.model.time(work, op, name)
         timing, host = self._in_a_library(work), self._setup.host
+        if host and self._setup.training_fit:
+            timing = self._in_training(work, timing, host=host)
         return self._retime(work, timing, host) if self._retime and host else timing
 
     def _in_a_library(self, work: Work) -> Timing:

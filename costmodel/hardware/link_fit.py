@@ -43,8 +43,6 @@ class LinkDefaults(BaseModel):
     data: str = ""
     #: The host's time to issue a collective, over that for a pointwise kernel.
     issue_kernels: _Term
-    #: The time that other kernels lose to a collective that runs beside them, as a share of the overlap.
-    contention: _Term
     #: NCCL's buffers and connections, for each group that a device belongs to.
     group_mib: _Term
     #: NVLink and its like, and PCIe.

@@ -117,6 +117,7 @@ MEGATRON = replace(
         fused_loss=True,
         # Its recipes turn the overlap on together with the distributed optimiser.
         overlaps_from_zero=1,
+        waits_between_passes=True,
     ),
     notes=partial(gpu_only_notes, "megatron"),
 )

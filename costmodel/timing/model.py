@@ -43,6 +43,8 @@ class Conditions(NamedTuple):
     threads: int | None = None
     #: All the weights on this device, coarsely rounded: they decide what stays in cache between runs.
     resident_bytes: int = 0
+    #: On the terms of a GPU's model, by name.
+    term_factors: tuple[tuple[str, float], ...] = ()
 
 
 class Timing(NamedTuple):

@@ -77,11 +77,16 @@ class Layout:
         return program.freeze()
 
     @property
+    def splits(self) -> Hashable:
+        """Equal for the layouts in which one rank does the same with a layer."""
+        own = self.parallel
+        return own.tp, own.cp, own.ep, own.sequence_parallel
+
+    @property
     def rank_key(self) -> Hashable:
-        """Equal for the layouts in which one rank does the same with a layer, in the same time."""
-        own, cluster = self.parallel, self.cluster
-        splits = (own.tp, own.cp, own.ep, own.sequence_parallel, own.overlap_tp)
-        return *splits, cluster.device, cluster.per_node, cluster.network_gb_s
+        """Equal where that also takes the same time."""
+        cluster = self.cluster
+        return self.splits, self.parallel.overlap_tp, cluster.device, cluster.per_node, cluster.network_gb_s
 
     def notes(self, bindings: Bindings) -> Iterator[str]:
         cluster, device = self.cluster, self.cluster.device

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import log2
 from typing import NamedTuple
 
 from costmodel.estimator.module_paths import with_modules
@@ -10,6 +11,7 @@ from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
 from costmodel.estimator.training import training_program
+from costmodel.hardware.parallel import Parallel
 from costmodel.ir.program import Program
 from costmodel.ir.step import Phase, Role, Value
 from costmodel.ir.work import Exchange
@@ -22,7 +24,7 @@ from costmodel.passes.training.options import Training
 from costmodel.passes.training.parameters import Choice, choose_parameters
 from costmodel.schedule.policies import Fifo
 from costmodel.schedule.scheduler import Task, schedule
-from costmodel.timing.collectives import collective_issue_s, shipped_defaults
+from costmodel.timing.collectives import collective_issue_s
 
 #: A layer and whether it is its backward pass, which includes recomputation.
 Key = tuple[int, bool]
@@ -41,6 +43,8 @@ class Segment(NamedTuple):
     #: What it adds to the live activations and gradients by its end, and at its peak.
     kept: tuple[int, int] = (0, 0)
     peak: tuple[int, int] = (0, 0)
+    #: What it gathers from the other tensor ranks.
+    gathered_bytes: int = 0
     #: Where the host's time has been worked into `device_s`, how much that added.
     host_wait_s: float = 0.0
 
@@ -72,8 +76,12 @@ class Sample:
 
     def __post_init__(self) -> None:
         self.standing = self.sampled.standing
-        parallel = self.run.setups[0].settings.parallel
-        self._overlaps_tp = bool(parallel and parallel.overlap_tp)
+        setup = self.run.setups[0]
+        assert setup.runtime.trainer and setup.layout
+        self.trainer, self._overlaps_tp = setup.runtime.trainer, setup.layout.parallel.overlap_tp
+        self.fit = setup.trainer_fit
+        self._in_step = setup.layout.parallel.tp * setup.layout.parallel.cp
+        self.contention = setup.training_fit.contention if setup.training_fit else 0.0
         groups: dict[Key, list[KernelTask]] = defaultdict(list)
         for task in self.run.order:
             groups[key_of(task)].append(task)
@@ -84,7 +92,7 @@ class Sample:
         }
         self.optimizer = self._segments.get(_OPTIMIZER, Segment())
         self.trained = sum(weight.tensor.size for weight in self.gradients)
-        self.collective_issue_s = collective_issue_s(self.run.models[0])
+        self.collective_issue_s = collective_issue_s(self.run.models[0]) / setup.trainer_fit.issue_factor
         self._hold_weights()
         self.sent_bytes = self._sent_bytes()
 
@@ -105,10 +113,14 @@ class Sample:
             phase = COMMUNICATION if task.kernel.work.collective else task.kernel.steps[0].phase.value
             phases_s[phase] += task.duration_s / repeats
         if COMMUNICATION in phases_s:
-            phases_s[COMMUNICATION] -= _hidden_s(tasks, self._overlaps_tp) / repeats
-        issue_s = sum(task.issue_s for task in tasks) / repeats
+            phases_s[COMMUNICATION] -= _hidden_s(tasks, self._overlaps_tp) * (1 - self.contention) / repeats
+        issue_s = (
+            sum(task.issue_s for task in tasks) / repeats * (1 + self.fit.straggling * log2(self._in_step))
+        )
         launches = sum(bool(task.duration_s) for task in tasks) or 1
-        return Segment(dict(phases_s), sum(phases_s.values()), issue_s, launches)
+        collectives = filter(None, (task.kernel.work.collective for task in tasks))
+        sizes = [own.bytes for own in collectives if own.exchange is Exchange.ALL_GATHER]
+        return Segment(dict(phases_s), sum(phases_s.values()), issue_s, launches, gathered_bytes=sum(sizes))
 
     def _memory_by_segment(self) -> dict[Key, dict[str, tuple[int, int]]]:
         """Kernel i runs from moment 2i + 1 to 2i + 2. What is live from the beginning is in no segment."""
@@ -180,6 +192,19 @@ def price_sample(
         lambda: _sampled(bound, training),
         lambda made: len(made[0].program.steps),
     )
+    types = (settings.dtype, settings.weight_dtype, setup.device.kind)
+    program, gradients, ratios = setup.cache.stage(
+        ("rank", sampled.program, setup.key, training, micro_batches, layout.splits, *types),
+        lambda: _rank_program(sampled.program, setup, choice, parallel, micro_batches),
+        lambda made: len(made[0].steps),
+    )
+    return Sample(run(program), sampled, gradients, micro_batches, ratios, whole_trained)
+
+
+def _rank_program(
+    forward: Program, setup: DeviceSetup, choice: Choice, parallel: Parallel, micro_batches: int
+) -> tuple[Program, dict[Value, Value], dict[int, float]]:
+    """With its gradients, and by layer the whole model's arithmetic over its own."""
     flops: list[Counter[int]] = []
 
     def split(program: Program) -> None:
@@ -188,10 +213,9 @@ def price_sample(
         flops.append(_flops_by_layer(program, setup))
 
     after = gather_again if parallel.sequence_parallel else None
-    program, gradients = training_program(sampled.program, setup, micro_batches, choice, split, after)
+    program, gradients = training_program(forward, setup, micro_batches, choice, split, after)
     whole, own = flops
-    ratios = {layer: whole[layer] / own[layer] for layer in +own}
-    return Sample(run(program), sampled, gradients, micro_batches, ratios, whole_trained)
+    return program, gradients, {layer: whole[layer] / own[layer] for layer in +own}
 
 
 def _sampled(bound: Program, training: Training) -> tuple[Sampled, Choice, int]:
@@ -253,5 +277,4 @@ def _hidden_s(tasks: Sequence[KernelTask], piecewise: bool) -> float:
             made = [lay("links", duration_s, [*needs, *device[-2:-1]])]
         ends.update(dict.fromkeys(task.kernel.outputs, made))
     together_s = max((task.end_s for task in schedule([*device, *links], Fifo(), {})), default=0.0)
-    overlap_s = sum(task.duration_s for task in tasks) - together_s
-    return overlap_s * (1 - shipped_defaults().contention)
+    return sum(task.duration_s for task in tasks) - together_s

@@ -82,6 +82,11 @@ class Stage:
         """What one micro-batch's forward pass through a chunk leaves for its backward pass."""
         return self._passes[chunk, False][0][0]
 
+    @property
+    def gathered_bytes(self) -> int:
+        """In one micro-batch's forward pass."""
+        return sum(self._sample.segment(layer, False).gathered_bytes for layer in self.held)
+
     def peak(self, turns: Sequence[Turn]) -> Peak:
         sample, share = self._sample, self._replicas.share
         resident, gradient_bytes = sample.resident_bytes, share([p.gradient_bytes for p in self.total], 2)
@@ -142,7 +147,7 @@ def _balanced(sample: Sample, even: list[range]) -> list[range]:
     passes = [
         [sample.segment(layer, back) for back in (False, True)] for layer in range(len(sample.standing))
     ]
-    costs_s = [sum(max(part.device_s, part.issue_s) for part in both) for both in passes]
+    costs_s = [sum(part.device_s for part in both) for both in passes]
 
     def longest_s(chunks: list[range]) -> float:
         return max(sum(costs_s[chunk.start : chunk.stop]) for chunk in chunks)

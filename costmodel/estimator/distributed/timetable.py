@@ -16,7 +16,7 @@ from costmodel.estimator.result_rows import SpanRow
 from costmodel.schedule.pipelines import Turn, turns_of
 from costmodel.schedule.policies import Fifo
 from costmodel.schedule.scheduler import Task, schedule
-from costmodel.timing.collectives import link_between, shipped_defaults
+from costmodel.timing.collectives import link_between
 from costmodel.timing.link import transfer_time
 
 #: DistributedDataParallel reduces gradients in buckets of this size.
@@ -147,18 +147,21 @@ class Timetable:
         """The host issues them too. On a stream of their own they slow the job; otherwise they hold it up."""
         job.issue_s += len(exchanges_s) * self._sample.collective_issue_s * bool(job.issue_s)
         if self._replicas.overlap:
-            job.duration_s += shipped_defaults().contention * min(sum(exchanges_s), job.duration_s)
+            job.duration_s += self._sample.contention * min(sum(exchanges_s), job.duration_s)
         else:
             job.needs = self._lanes[_stream(stage)][-1:]
 
     def _pieces_of(self, stage: Stage, turn: Turn, by_layer: bool) -> list[_Piece]:
-        """Alone, a stage's host runs ahead throughout. In a pipeline it waits for each pass's input."""
+        """A host runs ahead throughout, unless it waits for each pass's input or reads its results."""
         key = (turn.chunk, turn.backward, by_layer)
         if key not in self._pieces:
-            layers = stage.chunks[turn.chunk][:: -1 if turn.backward else 1]
+            layers, fit = stage.chunks[turn.chunk][:: -1 if turn.backward else 1], self._sample.fit
             segments = [self._sample.segment(layer, turn.backward) for layer in layers]
+            if len(self._stages) > 1 or self._sample.trainer.waits_between_passes:
+                segments = _with_host_waits(segments, _PASSES[turn.backward], fit.exposed_issue)
             if len(self._stages) > 1:
-                segments = _with_host_waits(segments, _PASSES[turn.backward])
+                handover_s = fit.handover_us * 1e-6
+                segments[0] = _joined([segments[0], Segment({COMMUNICATION: handover_s}, handover_s)])
             is_whole = len(self._stages) > 1 and not by_layer
             self._pieces[key] = (
                 [_Piece(None, _joined(segments))] if is_whole else [*map(_Piece, layers, segments)]
@@ -270,16 +273,14 @@ def _stream(stage: Stage) -> str:
     return f"{stage.name}:replicas"
 
 
-def _with_host_waits(segments: Sequence[Segment], phase: str) -> list[Segment]:
+def _with_host_waits(segments: Sequence[Segment], phase: str, exposed: float) -> list[Segment]:
     """Each as long as it takes in a pass whose host starts when the device does."""
     tasks = [Task("", "", part.device_s, repeats=part.launches, issue_s=part.issue_s) for part in segments]
+    pairs = zip(segments, schedule(tasks, Fifo(), {}), strict=True)
+    waits_s = [task.wait_s + exposed * min(part.issue_s, part.device_s) for part, task in pairs]
     return [
-        Segment(
-            _summed([part.phases_s, {phase: task.wait_s}]),
-            part.device_s + task.wait_s,
-            host_wait_s=task.wait_s,
-        )
-        for part, task in zip(segments, schedule(tasks, Fifo(), {}), strict=True)
+        _joined([part, Segment({phase: wait_s}, wait_s, host_wait_s=wait_s)])
+        for part, wait_s in zip(segments, waits_s, strict=True)
     ]
 
 

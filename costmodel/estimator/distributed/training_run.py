@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from math import inf
 
 from costmodel.estimator import training
@@ -17,6 +19,8 @@ from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
 from costmodel.estimator.training import Batches, StepFacts
 from costmodel.ir.step import Phase, Step
+from costmodel.ir.work import Kind
+from costmodel.ops.experts import EXPERTS
 from costmodel.schedule.pipelines import Turn
 from costmodel.timing.collectives import shipped_defaults
 
@@ -46,11 +50,9 @@ class ParallelStep(Run):
         for task in self._sample.run.order:
             times = self._times_run(step := task.kernel.steps[0])
             repeats = len(self._stages) if step.phase is Phase.OPTIMIZER else round(task.repeats * times)
-            amounts = {
-                "duration_s": task.duration_s * times,
-                "issue_s": task.issue_s * repeats / task.repeats,
-            }
-            totals.append(replace(task, repeats=repeats or 1, wait_s=0.0, **amounts))  # type: ignore[arg-type]
+            totals.append(total := copy(task))
+            total.duration_s, total.issue_s = task.duration_s * times, task.issue_s * repeats / task.repeats
+            total.repeats, total.wait_s = repeats or 1, 0.0
         return totals
 
     @cached_property
@@ -81,6 +83,20 @@ class ParallelStep(Run):
         macs = training.model_macs(self.program, self.work, self._times_in_the_job)
         peak = training.peak_flops_per_s(self.order, self.setups[0]) * self._layout.cluster.count
         return 2 * macs / (peak * self.latency_s)
+
+    @property
+    def layers_by_stage(self) -> list[int]:
+        """Without what comes before and after the layers."""
+        layers = range(1, len(self._sample.standing) - 1)
+        return [sum(layer in layers for layer in stage.held) for stage in self._stages]
+
+    @property
+    def is_a_dense_transformer(self) -> bool:
+        """Its layers have attention, fused or not, and their other products are plain ones."""
+        layers = range(1, len(self._sample.standing) - 1)
+        kernels = [task.kernel for task in self.order if task.kernel.steps[0].layer in layers]
+        attends = any(kernel.work.attention or kernel.work.kind is Kind.SOFTMAX for kernel in kernels)
+        return attends and not self.program.has(EXPERTS) and not any(kernel.work.conv for kernel in kernels)
 
     # Time
 
@@ -149,21 +165,43 @@ class ParallelStep(Run):
         return (device.usable_memory_bytes or inf) - context - buffers
 
     @cached_property
-    def reserved_bytes(self) -> list[int]:
-        """The allocator's slack comes from a layer's and the loss's temporaries, so it is the sample's."""
+    def _slack_bytes(self) -> int:
+        """The allocator's own. It comes from a layer's and the loss's temporaries, so it is the sample's."""
         footprint, highest = self._sample.run.footprint, max(peak.bytes for peak in self._peaks)
         live = footprint.peaks[0].bytes
-        slack = footprint.held_bytes(0, live + self._room_bytes - highest) - live
-        return [peak.bytes + slack for peak in self._peaks]
+        return footprint.held_bytes(0, live + self._room_bytes - highest) - live
+
+    @cached_property
+    def _needed_bytes(self) -> list[int]:
+        share = self.setups[0].trainer_fit.stranded_share
+        return [
+            peak.bytes + self._slack_bytes + round(share * peak.by_kind["activations"])
+            for peak in self._peaks
+        ]
+
+    @cached_property
+    def _ample_bytes(self) -> list[int]:
+        """What the allocator would come to hold, if nothing made it give up its cache."""
+        share, held = self.setups[0].trainer_fit.cached_share, []
+        for stage, peak in zip(self._stages, self._peaks, strict=True):
+            freed = peak.by_kind["weights"] + peak.by_kind["activations"] + stage.gathered_bytes
+            held.append(peak.bytes + self._slack_bytes + round(share * freed))
+        return held
+
+    @cached_property
+    def reserved_bytes(self) -> list[int]:
+        pairs = zip(self._needed_bytes, self._ample_bytes, strict=True)
+        return [max(needed, int(min(ample, self._room_bytes))) for needed, ample in pairs]
+
+    @property
+    def needs_its_cache_freed(self) -> bool:
+        return max(self._needed_bytes) <= self._room_bytes < max(self._ample_bytes)
 
     def memory_rows(self) -> Iterator[MemoryRow]:
         capacity = self._layout.cluster.device.usable_memory_bytes
-        for stage, peak, reserved in zip(self._stages, self._peaks, self.reserved_bytes, strict=True):
-            weights, fits = (
-                peak.by_kind["weights"],
-                None if capacity is None else reserved <= self._room_bytes,
-            )
-            reserve = reserved - peak.bytes + (round(capacity - self._room_bytes) if capacity else 0)
+        for stage, peak, needed in zip(self._stages, self._peaks, self._needed_bytes, strict=True):
+            weights, fits = peak.by_kind["weights"], None if capacity is None else needed <= self._room_bytes
+            reserve = needed - peak.bytes + (round(capacity - self._room_bytes) if capacity else 0)
             yield MemoryRow(
                 stage.name,
                 capacity,
@@ -182,15 +220,26 @@ class ParallelStep(Run):
     def buffer_rows(self) -> Iterator[BufferRow]:
         """What each stage holds throughout, and what each micro-batch leaves in it for the backward pass."""
         span_s = self._timetable.span_s
+        left_out_s = {row.lane: (row.start_s, row.end_s) for row in self.span_rows() if row.kind == "steady"}
         for stage, turns, peak in zip(self._stages, self._timetable.turns, self._peaks, strict=True):
             for kind in ("gradients", "optimizer"):
                 yield BufferRow(kind, stage.name, peak.by_kind[kind], 0.0, self.latency_s, None, True, kind)
-            for micro_batch, chunk, _ in (turn for turn in turns if not turn.backward):
-                start_s, end_s = (span_s(Turn(micro_batch, chunk, back))[back] for back in (False, True))
-                name, size = f"saved by chunk {chunk + 1}", stage.saved_bytes(chunk)
-                yield BufferRow(
-                    name, stage.name, size, start_s, end_s, None, start_s <= self._peak_s(peak) <= end_s
-                )
+            lives = [
+                (chunk, span_s(Turn(micro_batch, chunk, False))[0], span_s(Turn(micro_batch, chunk, True))[1])
+                for micro_batch, chunk, backward in turns
+                if not backward
+            ]
+            saved = [
+                (f"saved by chunk {chunk + 1}", stage.saved_bytes(chunk), *life) for chunk, *life in lives
+            ]
+            if steady := left_out_s.get(stage.name):
+                # The micro-batches that were not scheduled keep the stage as full as it ever is.
+                most = max(accumulate(stage.saved_bytes(t.chunk) * (-1) ** t.backward for t in turns))
+                live = sum(size for _, size, start_s, end_s in saved if start_s < sum(steady) / 2 < end_s)
+                saved += [("saved by the other micro-batches", most - live, *steady)] * (most > live)
+            for name, size, start_s, end_s in saved:
+                is_live = start_s <= self._peak_s(peak) <= end_s
+                yield BufferRow(name, stage.name, size, start_s, end_s, None, is_live)
 
 
 _COUNTED = ("macs", "flops", "bytes", "repeats")

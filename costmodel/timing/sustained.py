@@ -1,0 +1,30 @@
+"""How a GPU's kernels differ in a training step from those that its model was fitted to."""
+
+from costmodel.hardware.spec import Device
+from costmodel.hardware.training_fit import TrainerFit, TrainingFit
+from costmodel.ir.work import Exchange, Work
+from costmodel.timing.gpu.terms import architecture_of, shipped_defaults, term_values
+from costmodel.timing.model import Host, Timing
+
+#: A real model's numbers switch nearly as many bits in bfloat16 as in float16.
+_BFLOAT16_POWER = 0.95
+
+
+def term_factors(device: Device, fit: TrainingFit) -> tuple[tuple[str, float], ...]:
+    """None for an architecture that no published run was on."""
+    if (power := fit.tensor_power.get(architecture_of(device))) is None:
+        return ()
+    benchmarked = term_values(device, shipped_defaults())["bfloat16_power"]
+    return ("tensor_watts", power), ("bfloat16_power", _BFLOAT16_POWER / benchmarked)
+
+
+def retimed(work: Work, timing: Timing, device: Device, trainer: TrainerFit, host: Host) -> Timing:
+    if work.collective and timing.issue_s:
+        is_sum = work.collective.exchange is Exchange.ALL_REDUCE
+        further_s = 0.0 if is_sum else trainer.resharding_issue_us * 1e-6 * (host.slowness or 1)
+        # Every trainer makes the same call of NCCL, however it wraps its kernels.
+        return timing._replace(issue_s=timing.issue_s / trainer.issue_factor + further_s)
+    if work.attention and work.dtype in ("float16", "bfloat16"):
+        efficiency = trainer.attention_efficiency.get(architecture_of(device), 1.0)
+        return timing._replace(time_s=timing.time_s / efficiency, compute_s=timing.compute_s / efficiency)
+    return timing
