@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from costmodel.planning.generation import estimate_llm as estimate_llm
     from costmodel.planning.largest_batch import LargestBatch as LargestBatch
     from costmodel.planning.largest_batch import max_batch as max_batch
+    from costmodel.planning.layouts.plan import plan_training as plan_training
+    from costmodel.planning.layouts.result import TrainingPlan as TrainingPlan
     from costmodel.planning.pipeline_result import PipelineEstimate as PipelineEstimate
     from costmodel.planning.pipelines import Part as Part
     from costmodel.planning.pipelines import estimate_pipeline as estimate_pipeline
@@ -70,6 +72,7 @@ _HOMES = {
     "ReadyQueue": "schedule.scheduler",
     "Task": "schedule.scheduler",
     "Training": "passes.training.options",
+    "TrainingPlan": "planning.layouts.result",
     "advise": "planning.advice.search",
     "calibrate": "calibration.api",
     "check_budget": "profiles.budget",
@@ -84,6 +87,7 @@ _HOMES = {
     "load": "estimator.sources",
     "max_batch": "planning.largest_batch",
     "measure": "measuring.api",
+    "plan_training": "planning.layouts.plan",
     "read_profile": "profiles.readers",
     "read_report": "reports.saved",
     "refine": "calibration.refining.api",

@@ -15,6 +15,7 @@ from costmodel.estimator.options import Options
 PINNED = json.loads(Path(__file__).with_name("public_api.json").read_text())
 #: Users receive these, and never construct them.
 RESULTS = {"BatchLatency", "Comparison", "Estimate", "LargestBatch", "LlmEstimate", "ModelConfig", "Node"}
+RESULTS |= {"TrainingPlan"}
 RESULTS |= {"Plan", "Profile", "ReadyQueue", "Simulation", "Statistics", "Task", "CostModelError"}
 RESULTS |= {"LlmPlan", "LlmSimulation"}
 

@@ -14,6 +14,7 @@ from costmodel.cli import (
     refine,
     serving,
     sweep,
+    train,
 )
 from costmodel.cli.guard import GuardedCommand
 
@@ -37,6 +38,7 @@ app.command("refine")(refine.command)
 app.command("sweep")(sweep.command)
 app.command("size")(chips.size_command)
 app.command("pipeline")(chips.pipeline_command)
+app.command("train")(train.command)
 app.command("llm")(llm.estimate_command)
 serving.app.command("ensemble")(ensemble.command)
 serving.app.command("simulate-llm")(llm.simulate_command)

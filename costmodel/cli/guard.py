@@ -28,6 +28,7 @@ _REPORTED = {
     "compare": "comparison",
     "sweep": "sweep",
     "advise": "advice",
+    "train": "training_plan",
     "simulate": "simulation",
     "plan": "plan",
     "ensemble": "ensemble_simulation",

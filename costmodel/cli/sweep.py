@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _INTERRUPTED = 130
 
 Many = list[str] | None
+Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, help="Processes to estimate in.")]
+Scheduler = Annotated[str | None, typer.Option(help="A Dask scheduler's address: tcp://host:8786.")]
 
 
 @with_training_flags(many=True)
@@ -55,10 +57,8 @@ def command(
     ] = None,
     prices: Annotated[Many, typer.Option("--price", help="A device's cost an hour: l4=0.80.")] = None,
     pareto: Annotated[bool, typer.Option("--pareto", help="Print only the Pareto front.")] = False,
-    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Processes to estimate in.")] = 1,
-    scheduler: Annotated[
-        str | None, typer.Option(help="A Dask scheduler's address: tcp://host:8786.")
-    ] = None,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
     training: Any = None,
@@ -93,7 +93,7 @@ def command(
         boards = [common.with_fallback(name, fallback, place) for name in specs]
         specs, options["placement"] = [board["device"] for board in boards], boards[0]["placement"]
     hourly = parse_prices(prices)
-    with _executor(jobs, scheduler) as executor, warnings.catch_warnings():
+    with executor_of(jobs, scheduler) as executor, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Interrupted")
         table = sweep(models, specs, prices=hourly, executor=executor, **options)
     with common.then_written(table, reports):
@@ -157,7 +157,7 @@ def _named(flag: str, texts: Many, parse: Callable[[str], list[Any]]) -> dict[st
     return choices
 
 
-def _executor(jobs: int, scheduler: str | None) -> AbstractContextManager[Executor | None]:
+def executor_of(jobs: int, scheduler: str | None) -> AbstractContextManager[Executor | None]:
     from costmodel.planning.executors import dask_cluster, local_processes
 
     if scheduler is not None and jobs > 1:

@@ -1,7 +1,8 @@
 """The flags that stand for `training=`, which several commands share."""
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from functools import wraps
 from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any
@@ -41,23 +42,28 @@ _SWITCH = _flag(bool, "--training", "Estimate a training step. Any other trainin
 _NUMBERS, _PATTERNS = ("micro_batch", "lora_rank"), ("trainable", "lora_targets")
 
 
-def with_training_flags(many: bool = False) -> Callable[[Command], Command]:
+def with_training_flags(many: bool = False, always: bool = False) -> Callable[[Command], Command]:
     """The flags take the place of a command's `training` parameter, which gets a Training or None.
 
-    With `many`, commas make lists, and it gets a list of every combination.
+    With `many`, commas make lists, and it gets a list of every combination. A command that
+    `always` trains has no --training. A flag that the command defines itself stays its own.
     """
 
     def decorate(command: Command) -> Command:
+        signature = inspect.signature(command, eval_str=True)
+        flags = {name: flag for name, flag in _FLAGS.items() if name not in signature.parameters}
+
         @wraps(command)
         def flagged(**given: Any) -> None:
-            fields = {name: value for name in _FLAGS if (value := given.pop(name)) is not None}
-            found = _trainings(fields) if given.pop("training") or fields else []
+            fields = {name: value for name in flags if (value := given.pop(name)) is not None}
+            found = _trainings(fields) if always or given.pop("training") or fields else []
             if len(found) > 1 and not many:
                 raise OptionError("Only 'costmodel sweep' takes a list of training settings.")
+            if found and not always:
+                given |= {name: _to_train(given[name]) for name in ("model", "models") if name in given}
             command(**given, training=found if len(found) > 1 else next(iter(found), None))
 
-        signature = inspect.signature(command, eval_str=True)
-        added = {"training": _SWITCH, **_FLAGS}
+        added = flags if always else {"training": _SWITCH, **flags}
         parameters = [p for p in signature.parameters.values() if p.name != "training"] + [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
             for name, annotation in added.items()
@@ -67,6 +73,23 @@ def with_training_flags(many: bool = False) -> Callable[[Command], Command]:
         return flagged
 
     return decorate
+
+
+def graph_to_train(model: str, seq: int | None = None, attention: str | None = None) -> Any:
+    """A language model's config stands for its `zoo.causal_lm`. So does hf:NAME, where `seq` is given."""
+    is_named = model.startswith("hf:") and (seq or attention)
+    if is_named or model.lower().endswith(".json") or os.path.isfile(os.path.join(model, "config.json")):
+        from costmodel.zoo import causal_lm
+
+        chosen: dict[str, Any] = {"seq": seq, "attention": attention}
+        return causal_lm(model, **{name: given for name, given in chosen.items() if given is not None})
+    if attention:
+        raise OptionError(f"--attention is for a language model's config, and {model} has its own attention.")
+    return model
+
+
+def _to_train(models: str | Sequence[str]) -> Any:
+    return graph_to_train(models) if isinstance(models, str) else list(map(graph_to_train, models))
 
 
 def _trainings(fields: dict[str, Any]) -> "list[Training]":

@@ -62,7 +62,7 @@ def split_batch(checked: CheckedGraph, bindings: Bindings, training: Training) -
         return Batches(replace(bindings, batch=micro_batch), 1, micro_batch, names)
     if samples is None and first:
         samples = Dimensions(checked, bindings).value_of(first).tensor.shape[axes.get(first.tensor, 0)]
-    if micro_batch is None or micro_batch == samples:
+    if micro_batch is None or (micro_batch == samples and not axes):
         return Batches(bindings, 1, samples, names)
     if samples is None or samples % micro_batch:
         raise OptionError(f"micro_batch={micro_batch} does not divide a device's batch of {samples}.")

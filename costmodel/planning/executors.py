@@ -1,4 +1,4 @@
-"""Running a sweep's points, here or on an executor's workers, and the executors that the command starts."""
+"""Running a sweep's or a plan's points, here or on workers, and the executors that the commands start."""
 
 import hashlib
 import io
@@ -10,24 +10,36 @@ import zlib
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from ctypes import c_bool
 from dataclasses import astuple, replace
 from threading import RLock, Thread
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import onnx
 
 from costmodel.common.errors import OptionError
 from costmodel.common.extras import require
+from costmodel.common.progress import progress_bar
 from costmodel.frontends.checked_graph import CheckedGraph, Source
 from costmodel.ir.stored_tensors import light_copy, may_steer
-from costmodel.planning.points import Evaluator, Failure, Outcome, Point
+from costmodel.planning.points import Evaluator, Failure
+
+
+class Job(Protocol):
+    """One point, as a worker runs it. Both it and its outcome can be pickled."""
+
+    @property
+    def row(self) -> int: ...
+
+    def run(self, evaluator: Evaluator) -> Any: ...
+
 
 #: A graph with its points; those of equal options are neighbours, as they share the most.
-GraphPoints = tuple[CheckedGraph, Sequence[Point]]
-Done = tuple[int, Outcome]
+GraphPoints = tuple[CheckedGraph, Sequence[Job]]
+#: A row with its outcome, which is a Failure where the executor lost it.
+Done = tuple[int, Any]
 #: Enough tasks to keep many workers even, yet none so long that Ctrl-C loses much.
 _TASKS_WANTED, _MOST_POINTS_A_TASK = 64, 32
 _GRAPHS_A_WORKER_KEEPS = 8
@@ -47,14 +59,34 @@ class _PackedGraph(NamedTuple):
 
 class _Task(NamedTuple):
     graph: _PackedGraph
-    points: Sequence[Point]
+    points: Sequence[Job]
+
+
+def run_jobs(
+    title: str,
+    work: Sequence[GraphPoints],
+    executor: Executor | None,
+    outcomes: dict[int, Any],
+    progress: bool | None,
+) -> bool:
+    """Adds to `outcomes`, and says whether Ctrl-C stopped it."""
+    finished = run_here(work) if executor is None else run_on(executor, work)
+    total = sum(len(points) for _, points in work)
+    try:
+        with closing(finished), progress_bar(title, total, progress) as advance:
+            for row, outcome in finished:
+                outcomes[row] = outcome
+                advance()
+    except KeyboardInterrupt:
+        return True
+    return False
 
 
 def run_here(work: Sequence[GraphPoints]) -> Generator[Done, None, None]:
     for checked, points in work:
         evaluator = Evaluator(checked)
         for point in points:
-            yield point.row, evaluator.evaluate(point)
+            yield point.row, point.run(evaluator)
 
 
 def run_on(executor: Any, work: Sequence[GraphPoints]) -> Generator[Done, None, None]:
@@ -135,7 +167,7 @@ class _Submitter:
 class _Points:
     """Opaque, as Dask would search lists and tuples for tasks, and call a user's rule that it found."""
 
-    def __init__(self, points: Sequence[Point]) -> None:
+    def __init__(self, points: Sequence[Job]) -> None:
         self.points = points
 
 
@@ -148,7 +180,7 @@ def evaluate_points(digest: str, graph: bytes | None, batch: _Points) -> list[Do
         _evaluators[digest] = evaluator
         if len(_evaluators) > _GRAPHS_A_WORKER_KEEPS:
             del _evaluators[next(iter(_evaluators))]
-        return [(point.row, evaluator.evaluate(point)) for point in batch.points if not _stopped.value]
+        return [(point.row, point.run(evaluator)) for point in batch.points if not _stopped.value]
 
 
 def _pack(checked: CheckedGraph) -> _PackedGraph:

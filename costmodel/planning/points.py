@@ -54,6 +54,9 @@ class Point(NamedTuple):
     device: Device | Cluster
     options: Mapping[str, Any]
 
+    def run(self, evaluator: "Evaluator") -> "Outcome":
+        return evaluator.evaluate(self)
+
 
 class Figures(NamedTuple):
     latency_s: float
@@ -109,8 +112,11 @@ class Evaluator:
         except Exception as error:  # a user's rule may raise anything, and the other points still count
             return Failure.of(error)
 
+    def estimate(self, device: Device | Cluster, options: Mapping[str, Any]) -> Estimate:
+        return self._estimator(device).estimate(self._checked, **options)
+
     def _figures(self, point: Point) -> Figures:
-        result = self._estimator(point.device).estimate(self._checked, **point.options)
+        result = self.estimate(point.device, point.options)
         batch = self._batch_axes.of_run(point.options, result.dims)
         steering = repr([point.options.get(option) for option in ("values", "outputs")])
         # Steps that train other parameters do another job.
@@ -140,7 +146,11 @@ class Evaluator:
 
 
 def can_run(result: Estimate) -> bool:
-    return all(cause.reason != Reason.CANNOT_RUN for cause in result.rows("caveats"))
+    return refusal_to_run(result) is None
+
+
+def refusal_to_run(result: Estimate) -> str | None:
+    return next((cause.detail for cause in result.rows("caveats") if cause.reason == Reason.CANNOT_RUN), None)
 
 
 def _notes(result: Estimate, batch: Batch) -> Iterator[str]:

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
 from itertools import product
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,7 +14,6 @@ import networkx as nx
 
 from costmodel.common.errors import CostModelError, OptionError
 from costmodel.common.names import UniqueNames
-from costmodel.common.progress import progress_bar
 from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware import catalog
@@ -24,7 +22,7 @@ from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.prices import hourly_prices
 from costmodel.hardware.spec import Device
 from costmodel.hardware.spec_keys import changed
-from costmodel.planning.executors import GraphPoints, run_here, run_on
+from costmodel.planning.executors import GraphPoints, run_jobs
 from costmodel.planning.option_grid import SPEC, Grid, is_many, listed
 from costmodel.planning.points import Failure, Outcome, Point, Row, tabulate
 
@@ -63,7 +61,7 @@ def sweep(
 
     cases: list[tuple[str, str, dict[str, Any]]] = list(product(checked_graphs, specs, option_sets))
     outcomes, work = _points_by_graph(list(checked_graphs.values()), list(specs.values()), option_sets)
-    interrupted = _run(work, executor, outcomes, progress)
+    interrupted = run_jobs("sweep", work, executor, outcomes, progress)
     if not interrupted:
         _raise_if_one_argument_fails_all(outcomes.values())
     rows = [Row(*case, outcomes[row]) for row, case in enumerate(cases) if row in outcomes]
@@ -158,27 +156,6 @@ def _with_spec(
         return changed(hardware, values), others
     except CostModelError as error:
         return Failure.of(error), others
-
-
-def _run(
-    work: Sequence[GraphPoints],
-    executor: Executor | None,
-    outcomes: dict[int, Outcome],
-    progress: bool | None,
-) -> bool:
-    """Adds to `outcomes`, and says whether Ctrl-C stopped it."""
-    finished = run_here(work) if executor is None else run_on(executor, work)
-    try:
-        with (
-            closing(finished),
-            progress_bar("sweep", sum(len(points) for _, points in work), progress) as advance,
-        ):
-            for row, outcome in finished:
-                outcomes[row] = outcome
-                advance()
-    except KeyboardInterrupt:
-        return True
-    return False
 
 
 def _raise_if_one_argument_fails_all(outcomes: Iterable[Outcome]) -> None:

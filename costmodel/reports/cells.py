@@ -12,6 +12,7 @@ from costmodel.common.units import count, printable, seconds, size
 _HEADINGS = {
     "macs": "MACs",
     "flops": "FLOPs",
+    "mfu": "MFU",
     "macs_per_s": "MAC/s",
     "flops_per_s": "FLOP/s",
     "peak_flops_per_s": "peak FLOP/s",
@@ -33,6 +34,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "speedup": "{:.2f}x".format,
     "macs": count,
     "flops": count,
+    "mfu": "{:.0%}".format,
 }
 
 

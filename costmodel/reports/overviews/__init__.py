@@ -37,6 +37,7 @@ KINDS = {
     ),
     "sweep": Kind("DataFrame", "sweep:sweep_overview", "sweep_charts:sweep_charts", restored=True),
     "advice": Kind("Advice", "advice:advice_overview"),
+    "training_plan": Kind("TrainingPlan", "training_plan:training_plan_overview"),
     "budget": Kind("Budget", "changes:budget_overview"),
 }
 _PLAIN = Kind("", "plain:plain_overview")
