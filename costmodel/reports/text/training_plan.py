@@ -85,7 +85,7 @@ def _fastest(plan: Data, row: Data) -> Iterator[tuple[str, str, str]]:
     only_just = ", which ONLY JUST fits" * row["near_memory_limit"]
     yield "Memory", size(row["peak_memory_bytes"]) + only_just, " + ".join(kinds)
     if plan["steps"]:
-        length = f"{count(plan['samples'] * (plan['tokens_per_sample'] or 1))} {unit}"
+        length = f"{count(plan['samples'] * (plan['tokens_per_sample'] or 1)).replace('G', 'B')} {unit}"
         parts = [
             f"{length} in {plural(plan['steps'], 'step')}",
             f"{_amount(row['device_hours'])} device-hours",
