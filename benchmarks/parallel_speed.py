@@ -9,7 +9,14 @@ from time import process_time
 
 from costmodel import Parallel, Training, estimate, zoo
 
-GPT_175B = {"model_type": "gpt2", "n_layer": 96, "n_embd": 12288, "n_head": 96, "n_positions": 2048, "vocab_size": 51200}
+GPT_175B = {
+    "model_type": "gpt2",
+    "n_layer": 96,
+    "n_embd": 12288,
+    "n_head": 96,
+    "n_positions": 2048,
+    "vocab_size": 51200,
+}
 ROUNDS = 5
 
 

@@ -3,8 +3,10 @@
 import json
 
 from costmodel.cli import common
+from costmodel.cli.parallel_flags import Layouts, with_parallel_flags
 
 
+@with_parallel_flags
 def command(
     model: common.Model,
     device: common.DeviceName,
@@ -23,6 +25,7 @@ def command(
     include_transfers: common.IncludeTransfers = False,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    layouts: Layouts | None = None,
 ) -> None:
     """Rank the changes that would make a model faster, each with its estimated gain and the reason."""
     from costmodel.planning.advice.search import advise
@@ -30,7 +33,7 @@ def command(
     options = common.binding_options(batch, dims, shapes, values)
     advice = advise(
         model,
-        device,
+        **(layouts.options(device) if layouts else {"device": device}),
         **{name: given for name, given in options.items() if given != {}},
         dtype=dtype,
         weight_dtype=weight_dtype,

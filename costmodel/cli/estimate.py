@@ -6,11 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.cli import budget, common
+from costmodel.cli.parallel_flags import Layouts, with_parallel_flags
 from costmodel.cli.training_flags import with_training_flags
 from costmodel.common.errors import OptionError
 
 
 @with_training_flags()
+@with_parallel_flags
 def estimate_command(
     model: common.Model,
     device: common.DeviceName,
@@ -49,13 +51,14 @@ def estimate_command(
     as_json: common.AsJson = False,
     reports: common.Reports = None,
     training: Any = None,
+    layouts: Layouts | None = None,
 ) -> None:
     """Predict a model's latency, bottleneck and memory on a device."""
     from costmodel.estimator.engine import estimate
 
     estimated = partial(
         estimate,
-        **common.with_fallback(device, fallback, place),
+        **common.with_fallback(device, fallback, place) | (layouts.options(device) if layouts else {}),
         **common.binding_options(batch, dims, shapes, values),
         outputs=outputs or None,
         dtype=dtype,

@@ -14,12 +14,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from costmodel.cli import common
+from costmodel.cli.parallel_flags import Layouts, with_parallel_flags
 from costmodel.cli.training_flags import with_training_flags
 from costmodel.common.errors import CostModelError, OptionError
 from costmodel.common.json_tables import to_records
+from costmodel.common.names import UniqueNames
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from costmodel.hardware.cluster import UniformCluster
 
 _INTERRUPTED = 130
 
@@ -29,6 +33,7 @@ Scheduler = Annotated[str | None, typer.Option(help="A Dask scheduler's address:
 
 
 @with_training_flags(many=True)
+@with_parallel_flags
 def command(
     models: Annotated[list[str], typer.Argument(help="ONNX files or zoo names.")],
     devices: Annotated[list[str], typer.Option("--device", "-d", help="Catalog names or spec files: l4,t4.")],
@@ -62,6 +67,7 @@ def command(
     as_json: common.AsJson = False,
     reports: common.Reports = None,
     training: Any = None,
+    layouts: Layouts | None = None,
 ) -> None:
     """Estimate every combination of models, devices and settings. Commas or repeats make a list."""
     from costmodel.planning.sweeping import sweep
@@ -92,10 +98,18 @@ def command(
     if fallback or place:
         boards = [common.with_fallback(name, fallback, place) for name in specs]
         specs, options["placement"] = [board["device"] for board in boards], boards[0]["placement"]
+    clusters = _clusters(specs, layouts) if layouts else {}
+    if layouts:
+        options["parallel"] = layouts.choices
     hourly = parse_prices(prices)
     with executor_of(jobs, scheduler) as executor, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Interrupted")
-        table = sweep(models, specs, prices=hourly, executor=executor, **options)
+        table = sweep(models, clusters or specs, prices=hourly, executor=executor, **options)
+    if layouts:
+        # Each layout is meant for the clusters of its own size.
+        counts = {str(choice): choice.devices for choice in layouts.choices}
+        pairs = zip(table["device"], table["parallel"], strict=True)
+        table = table[[clusters[label].count == counts[text] for label, text in pairs]].reset_index(drop=True)
     with common.then_written(table, reports):
         shown = table[table["pareto"]] if pareto else table
         if shown.empty and not as_json and table["latency_s"].notna().any():
@@ -109,6 +123,12 @@ def command(
         raise typer.Exit(_INTERRUPTED)
     if table["error"].notna().all():
         raise CostModelError(f"Every point failed. The first: {table['error'].iloc[0]}")
+
+
+def _clusters(specs: list[str], layouts: Layouts) -> dict[str, UniformCluster]:
+    counts, labels = sorted({choice.devices for choice in layouts.choices}), UniqueNames()
+    clusters = [layouts.cluster(spec, count) for spec in specs for count in counts]
+    return {labels.claim(cluster.title): cluster for cluster in clusters}
 
 
 def parse_prices(texts: Many) -> dict[str, float] | None:

@@ -20,7 +20,7 @@ from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup, Timer
 from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.estimator.tasks import timed
-from costmodel.estimator.training import Batches, StepFacts, split_batch, training_program
+from costmodel.estimator.training import Batches, StepFacts, batch_names, split_batch, training_program
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.frontends.networkx_reader import LastRead
 from costmodel.hardware import catalog
@@ -68,7 +68,7 @@ class Estimator:
                 run = self._run_in_parallel(checked, settings, costing, layout)
             else:
                 run = self._run_as_placed(checked, settings, costing)
-            result = _result(run, settings)
+            result = _result(run, settings, _whole_dims(run, checked))
         if settings.strict and result.inaccurate_nodes:
             name, reasons = next(iter(result.inaccurate_nodes.items()))
             count = len(result.inaccurate_nodes)
@@ -272,7 +272,16 @@ def _merit(run: Run) -> tuple[bool, bool, float]:
     return not fits, bool(run.stranded), run.latency_s if fits else 0.0
 
 
-def _result(run: Run, settings: Settings) -> Estimate:
+def _whole_dims(run: Run, checked: CheckedGraph) -> dict[str, int]:
+    """With the batch of all micro-batches and replicas."""
+    if run.step:
+        return run.step.batches.whole(run.program.dims)
+    layout = run.setups[0].layout
+    replicas = dict.fromkeys(batch_names(checked), layout.parallel.dp) if layout else {}
+    return {name: size * replicas.get(name, 1) for name, size in run.program.dims.items()}
+
+
+def _result(run: Run, settings: Settings, dims: dict[str, int]) -> Estimate:
     setups, layout = run.setups, run.setups[0].layout
     launched = [setup.cuda_graph for setup in setups if setup.is_launched]
     host = settings.host_cpu if launched else None
@@ -286,7 +295,7 @@ def _result(run: Run, settings: Settings) -> Estimate:
         layout=settings.layout,
         edits=settings.edits and settings.edits.as_option(),
         threads=next((setup.threads for setup in setups if setup.threads), None),
-        dims=run.step.batches.whole(run.program.dims) if run.step else dict(run.program.dims),
+        dims=dims,
         training=settings.training,
         micro_batches=run.step.batches.count if run.step else None,
         cuda_graph=any(launched) if launched else None,

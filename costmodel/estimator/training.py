@@ -48,14 +48,19 @@ class StepFacts(NamedTuple):
     trained_parameters: int
 
 
+def batch_names(checked: CheckedGraph) -> frozenset[str]:
+    """The named dimensions that `batch=` binds."""
+    shapes = [source.shape for source in checked.sources if source.op == "Input" and source.shape]
+    sizes = [shape[axis] for shape in shapes if (axis := batch_axis(shape)) is not None]
+    named = [(place, size) for place, size in enumerate(sizes) if isinstance(size, str)]
+    return frozenset(size for place, size in named if not place or "batch" in size.lower())
+
+
 def split_batch(checked: CheckedGraph, bindings: Bindings, training: Training) -> Batches:
     """`bindings` are those of one device's share of the batch."""
     inputs = [source for source in checked.sources if source.op == "Input" and source.shape]
     axes = {s.tensor: axis for s in inputs if (axis := batch_axis(s.shape or ())) is not None}
-    sizes = [s.shape[axes[s.tensor]] for s in inputs if s.tensor in axes and s.shape]
-    names = frozenset(size for size in sizes[:1] if isinstance(size, str))
-    names |= {size for size in sizes if isinstance(size, str) and "batch" in size.lower()}
-    samples, micro_batch = bindings.batch, training.micro_batch
+    names, samples, micro_batch = batch_names(checked), bindings.batch, training.micro_batch
     first = next((source for source in inputs if source.tensor in axes), inputs[0] if inputs else None)
     is_given = samples or not names.isdisjoint(bindings.dims) or not axes.keys().isdisjoint(bindings.shapes)
     if micro_batch and axes and not is_given:

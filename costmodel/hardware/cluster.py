@@ -159,6 +159,10 @@ class UniformCluster(Cluster):
         return {f"{self.device.name}:{index}": self.device for index in range(self.count)}
 
     @property
+    def title(self) -> str:
+        return f"{self.count} x {self.device.name}" if self.count > 1 else self.device.name
+
+    @property
     def network_bytes_s(self) -> float:
         return self.network_gb_s * 1e9
 

@@ -8,7 +8,7 @@ _Term = Annotated[float, Field(ge=0, le=1e6)]
 
 
 class LinkFit(BaseModel):
-    """The links inside a node. docs/parallel.md gives the formula."""
+    """The links inside a node. docs/clusters.md gives the formula."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

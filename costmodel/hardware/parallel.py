@@ -11,7 +11,7 @@ _SWITCHES = ("sequence_parallel", "overlap_tp", "overlap_dp", "balance_stages")
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
-    """docs/parallel.md describes each field.
+    """docs/clusters.md describes each field.
 
     Neighbouring devices differ in their tensor rank, then in their context, data and pipeline ranks, so
     that the heaviest traffic stays on the fastest links.

@@ -11,12 +11,13 @@ from typing import Any, Literal, Unpack
 from costmodel.binding.dimensions import batch_axis
 from costmodel.common.errors import GraphError, OptionError, suggest
 from costmodel.estimator.engine import Estimator
-from costmodel.estimator.options import Options, read_bindings, whole
+from costmodel.estimator.options import Options, read_bindings, read_options, whole
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.catalog import DeviceLike
-from costmodel.hardware.cluster import Cluster
+from costmodel.hardware.cluster import Cluster, UniformCluster
+from costmodel.hardware.parallel import Parallel
 from costmodel.planning.batch_axes import BatchAxes
 from costmodel.planning.points import can_run
 
@@ -78,13 +79,13 @@ def max_batch(
     """
     limit_s = positive_limit("latency_s", latency_s) or inf
     step = whole("step", step, 1)
-    if dim == "batch" and (micro_batch := getattr(options.get("training"), "micro_batch", None)):
-        if latency_s is None:
-            raise OptionError(
-                f"With micro_batch={micro_batch}, memory does not limit the batch. "
-                "Leave it out to find the largest micro-batch, or give latency_s."
-            )
-        step = lcm(step, micro_batch)
+    micro_batch = getattr(options.get("training"), "micro_batch", None)
+    if dim == "batch" and micro_batch and latency_s is None:
+        raise OptionError(
+            f"With micro_batch={micro_batch}, memory does not limit the batch. "
+            "Leave it out to find the largest micro-batch, or give latency_s."
+        )
+    step = lcm(step, _least_step(dim, device, options))
     estimator, checked = Estimator(device, **options), checked_graph_of(graph)
     binding = _binding(checked, dim, options)
 
@@ -109,6 +110,18 @@ def max_batch(
 
     steps = _last_passing(broken_limit)
     return LargestBatch(steps * step, dim, broken_limit(steps + 1) or "memory", estimate_at(max(steps, 1)))
+
+
+def _least_step(dim: str, device: DeviceLike | Cluster, options: Options) -> int:
+    """Replicas and micro-batches must divide the batch, and the ranks that share a sequence its length."""
+    settings = read_options(options)
+    is_replicas = isinstance(device, UniformCluster) and settings.placement is None
+    parallel = settings.parallel or Parallel(dp=device.count if is_replicas else 1)  # type: ignore[union-attr]
+    if dim != "batch":
+        return parallel.cp * (parallel.tp if parallel.sequence_parallel else 1)
+    if not (settings.training and settings.training.micro_batch):
+        return parallel.dp
+    return parallel.dp * settings.training.micro_batch * (parallel.pp if parallel.virtual_stages > 1 else 1)
 
 
 def positive_limit(name: str, limit: object) -> float | None:

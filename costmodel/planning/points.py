@@ -12,6 +12,7 @@ from costmodel.common.caveats import Reason
 from costmodel.common.errors import CostModelError, DeviceError, FileError, OptionError
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.result import Estimate
+from costmodel.estimator.training import batch_names
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.cluster import Cluster
 from costmodel.hardware.spec import Device
@@ -75,6 +76,8 @@ class Figures(NamedTuple):
     notes: tuple[str, ...]
     #: Equal for the points of a graph whose inferences are the same job, so that they can be compared.
     workload: Hashable
+    #: How many of the point's device `parallel=` took. A Cluster counts as one.
+    copies: int = 1
 
     @property
     def is_contender(self) -> bool:
@@ -127,7 +130,8 @@ class Evaluator:
             fits=result.fits,
             bottleneck=result.bottleneck,
             inaccurate_share=result.inaccurate_share,
-            inferences=1 if batch.inferences is None else batch.inferences,
+            inferences=(1 if batch.inferences is None else batch.inferences)
+            * self._unseen_replicas(point, result),
             reserved_memory_bytes=result.reserved_memory_bytes,
             near_memory_limit=result.near_memory_limit,
             tf32=result.tf32,
@@ -136,7 +140,15 @@ class Evaluator:
             can_run=can_run(result),
             notes=tuple(_notes(result, batch)),
             workload=(batch.job, steering),
+            copies=result.parallel.devices if result.parallel and isinstance(point.device, Device) else 1,
         )
+
+    def _unseen_replicas(self, point: Point, result: Estimate) -> int:
+        """Inputs whose shapes are fixed or pinned show one replica's batch."""
+        if not result.parallel or point.options.get("batch") is not None:
+            return 1
+        is_pinned = not self._batch_axes.declared.keys().isdisjoint(point.options.get("shapes") or ())
+        return result.parallel.dp if is_pinned or not batch_names(self._checked) else 1
 
     def _estimator(self, device: Device | Cluster) -> Estimator:
         if device not in self._estimators:
@@ -203,7 +215,7 @@ def _results(outcome: Outcome, hourly_price: float) -> dict[str, Any]:
     if isinstance(outcome, Failure):
         return {"pareto": False, "error": outcome.message, "notes": ()}
     throughput = outcome.inferences / outcome.latency_s if outcome.latency_s else inf
-    cost = hourly_price / _SECONDS_AN_HOUR * 1e6 / throughput if throughput else nan
+    cost = hourly_price * outcome.copies / _SECONDS_AN_HOUR * 1e6 / throughput if throughput else nan
     return outcome._asdict() | {"throughput_per_s": throughput, "cost_per_million": cost, "pareto": False}
 
 

@@ -18,7 +18,7 @@ from costmodel.estimator.sources import GraphLike, checked_graph_of
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
-from costmodel.hardware.cluster import Cluster
+from costmodel.hardware.cluster import Cluster, UniformCluster
 from costmodel.hardware.prices import hourly_prices
 from costmodel.hardware.spec import Device
 from costmodel.hardware.spec_keys import changed
@@ -101,7 +101,9 @@ def _labels(sources: Sequence[Any], items: Sequence[CheckedGraph | Device | Clus
     paths = [str(source) if isinstance(source, str | os.PathLike) else None for source in sources]
     names = []
     for source, path, item in zip(sources, paths, items, strict=True):
-        if isinstance(item, Cluster):
+        if isinstance(item, UniformCluster):
+            names.append(item.title)
+        elif isinstance(item, Cluster):
             names.append(" + ".join(member.name for member in item.devices.values()))
         elif isinstance(item, Failure):
             names.append(path or str(getattr(source, "name", "") or type(source).__name__))

@@ -33,8 +33,7 @@ class Layout:
 
     @property
     def title(self) -> str:
-        count, name = self.cluster.count, self.cluster.device.name
-        return f"{count} x {name}" if count > 1 else name
+        return self.cluster.title
 
     def stages(self) -> Cluster | None:
         """One rank of each stage, with the link that it has to the next."""

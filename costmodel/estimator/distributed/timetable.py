@@ -235,7 +235,7 @@ class Timetable:
             phases_s[COMMUNICATION] += weight * (held_up_s + job.duration_s - job.segment.device_s)
         updated_s = max(self._lanes[other.name][-1].end_s for other in self._stages)
         phases_s[COMMUNICATION] += self.latency_s - self._skipped_s - updated_s
-        return Spent(phases_s, host_wait_s)
+        return Spent(dict(phases_s), host_wait_s)
 
     def span_s(self, turn: Turn) -> tuple[float, float]:
         first, last = self._ends[turn]

@@ -265,6 +265,14 @@ def _attending(node: Node, slot: int, axis: Axis) -> Passage | None:
     return found if found.operands.get(slot) == axis.index else None
 
 
+@axis_rule("costmodel.Experts")
+def _routing(node: Node, slot: int, axis: Axis) -> Passage | None:
+    """Each token is routed by its own scores."""
+    if slot > 1 or _rank(node, 0) != _rank(node, 1) or axis.index == _rank(node, 0) - 1:
+        return None
+    return Passage({0: axis.index, 1: axis.index}, {0: axis.index})
+
+
 @axis_rule("costmodel.LatentAttention")
 def _attending_to_latents(node: Node, slot: int, axis: Axis) -> Passage | None:
     """The latents and their cache serve all heads, so every rank holds them whole."""

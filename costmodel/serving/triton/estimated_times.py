@@ -88,6 +88,10 @@ class BatchLatency(BatchTimes):
             raise OptionError("batch is what the server varies, so it is no option here. Leave it out.")
         if options.get("training"):
             raise OptionError("A server runs inference, so training is no option here. Leave it out.")
+        if options.get("parallel") and getattr(options["parallel"], "devices", 1) > 1:
+            raise OptionError(
+                "An instance runs on one device, so parallel is no option here. simulate_llm has it."
+            )
         self.device = device
         #: As the caller gave them.
         self.options = options

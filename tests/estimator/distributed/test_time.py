@@ -155,3 +155,9 @@ def test_the_timeline_has_a_lane_for_each_stage_stream_and_link():
     for spans in lanes.values():
         assert all(a.end_s <= b.start_s + 1e-9 for a, b in pairwise(spans.itertuples()))
     assert estimate.timeline.end_s.max() == pytest.approx(estimate.latency_s)
+
+
+def test_a_mixtures_sequences_split_like_any_others():
+    whole, split = (step(mixtral(), training=NO_OPTIMIZER, **given) for given in ({}, {"cp": 4, "ep": 4}))
+    assert split.macs == pytest.approx(whole.macs, rel=1e-6)
+    assert split.latency_s == pytest.approx(whole.latency_s / 4, rel=0.02)
