@@ -56,9 +56,11 @@ def estimate_command(
     """Predict a model's latency, bottleneck and memory on a device."""
     from costmodel.estimator.engine import estimate
 
+    where = common.with_fallback(device, fallback, place) | (layouts.options(device) if layouts else {})
     estimated = partial(
         estimate,
-        **common.with_fallback(device, fallback, place) | (layouts.options(device) if layouts else {}),
+        device=where.pop("device"),
+        **where,
         **common.binding_options(batch, dims, shapes, values),
         outputs=outputs or None,
         dtype=dtype,

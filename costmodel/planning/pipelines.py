@@ -82,7 +82,7 @@ class Part:
 
     def _changes_steadily(self) -> bool:
         """Every size rises, or every size falls, by equal steps. A function is taken to grow so too."""
-        steps = set()
+        steps: set[int | None] = set()
         for sizes in self._varying.values():
             own = {sizes.step} if isinstance(sizes, range) else {_step(*pair) for pair in pairwise(sizes)}
             if len(own) > 1 or None in own:

@@ -12,6 +12,7 @@ from costmodel.estimator.result import Estimate
 
 if TYPE_CHECKING:
     from costmodel.estimator.result_rows import MemoryRow
+    from costmodel.planning.pipeline_result import PipelineEstimate
     from costmodel.profiles.comparison import Side
 
 _TOP_OPERATORS = 6
@@ -126,7 +127,7 @@ def likely(estimate: Estimate) -> str:
     return f"likely {seconds(band[0])} to {seconds(band[1])}" if band else ""
 
 
-def bounds(estimate: Estimate) -> str:
+def bounds(estimate: Estimate | PipelineEstimate) -> str:
     total_s = sum(estimate.time_by_bound_s.values())
     shares = [f"{bound} {percent(time_s / total_s)}" for bound, time_s in estimate.time_by_bound_s.items()]
     return ", ".join(shares) or "none: nothing takes time"

@@ -45,7 +45,9 @@ def _between_quantisers(model: Program, steps: list[Step], work_of: WorkOf) -> d
 
     def narrow_type(value: Value) -> str | None:
         maker = model.producer(value)
-        return maker and (maker.input(0).tensor.dtype if maker.op == DEQUANTIZE else found.get(maker))
+        if maker is None:
+            return None
+        return maker.input(0).tensor.dtype if maker.op == DEQUANTIZE else found.get(maker)
 
     for step in steps:
         types = [narrow_type(v) for v in step.inputs if v and _is_float_activation(v)]

@@ -113,8 +113,8 @@ def _buffers(region: Program, steps: list[Step]) -> dict[Value | None, _Buffer]:
                 found[value] = found.setdefault(whole, _Buffer(whole.tensor.bytes, place, place))
             elif step.inputs and step.inputs[0] in found:
                 found[value] = found[step.inputs[0]]
-        for value in (*step.inputs, *step.outputs):
-            if value and (buffer := found.get(value)):
+        for value in filter(None, (*step.inputs, *step.outputs)):
+            if buffer := found.get(value):
                 buffer.dies = place
                 buffer.may_stay &= not (value in region.kept or value.alias or Trait.OPAQUE in work.traits)
         if work.kind in (Kind.CONV, Kind.GEMM) and step.inputs[0] in found:

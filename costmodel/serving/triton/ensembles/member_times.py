@@ -1,7 +1,7 @@
 """The batch times of each of an ensemble's models: given, or estimated from its ONNX file."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from costmodel.binding.dimensions import dimension_names
 from costmodel.common.errors import FileError, OptionError, suggest
@@ -11,7 +11,7 @@ from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.serving.triton.batch_times import BatchTimes
 from costmodel.serving.triton.ensembles.steps import Ensemble
-from costmodel.serving.triton.estimated_times import batch_latency
+from costmodel.serving.triton.estimated_times import BatchLatency
 from costmodel.serving.triton.repository import model_file
 from costmodel.serving.triton.simulation import as_times
 from costmodel.serving.triton.statistics import Statistics
@@ -65,7 +65,7 @@ def member_times(
         for option, names in zip(_BY_NAME, (set(dimension_names(graph)), tensors, tensors), strict=True):
             own[option] = {key: value for key, value in (asked.get(option) or {}).items() if key in names}
             known[option] |= names
-        times[name] = batch_latency(graph, spec, **own)
+        times[name] = BatchLatency(graph, spec, cast(Options, own))
     for option, names in known.items():
         for key in (asked.get(option) or {}).keys() - names:
             raise OptionError(
