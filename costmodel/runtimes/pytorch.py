@@ -18,6 +18,7 @@ from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import Style
 from costmodel.runtimes.gpu.fusion import can_generate, fuse_kernels, joins_generated, work_of
 from costmodel.runtimes.gpu.layout import lay_out
+from costmodel.runtimes.gpu.math_attention import unfuse_odd_attention
 from costmodel.runtimes.gpu.traced import apply_effects, fuse_traced_calls
 from costmodel.runtimes.gpu.trained_calls import recognise_calls
 from costmodel.runtimes.runtime import Allocator, Runtime, Target, cannot_run, gpu_only_notes, needs_cuda
@@ -31,6 +32,7 @@ def _lower_eager(program: Program, target: Target[None]) -> None:
     channels_last = target.layout == "channels_last"
     einsum_as_matmul(program)
     if program.calls:
+        unfuse_odd_attention(program)
         fuse_traced_calls(program, target)
         apply_effects(program, target)
     else:
@@ -43,6 +45,7 @@ def _lower_compiled(program: Program, target: Target[None]) -> None:
     asked = target.layout == "channels_last"
     style = Style(asked or _chooses_channels_last(program, target), asked)
     einsum_as_matmul(program)
+    unfuse_odd_attention(program)
     fuse_calls(program, target, partial(_inductor_fuses_attention, program, target))
     lay_out(program, target, style)
     fuse_kernels(program, target, joins_generated)
@@ -51,11 +54,16 @@ def _lower_compiled(program: Program, target: Target[None]) -> None:
 
 
 def _inductor_fuses_attention(program: Program, target: Target[None], found: Match) -> bool:
-    """Its patterns want the scores scaled straight after the product, and skip true float32."""
+    """Its patterns scale the scores by a number, add a mask only after a division, and skip true float32."""
     scores = found.step("main")
+    if is_decomposed_sdpa(found):
+        return True
     narrow = scores.input(0).tensor.dtype != "float32" or Kind.GEMM in target.tf32
-    scaled = found.steps[0] is scores and program.sole_reader(scores.output, "Div", "Mul") is not None
-    return is_decomposed_sdpa(found) or (narrow and scaled and all(s.op != "Where" for s in found.steps))
+    scaling, ops = program.sole_reader(scores.output, "Div", "Mul"), {step.op for step in found.steps}
+    if not (narrow and scaling and found.steps[0] is scores) or "Where" in ops:
+        return False
+    by_a_number = any(value and value.tensor.size == 1 for value in scaling.inputs)
+    return by_a_number and (scaling.op == "Div" or "Add" not in ops)
 
 
 def _chooses_channels_last(program: Program, target: Target[None]) -> bool:

@@ -16,6 +16,8 @@ from costmodel.runtimes.runtime import Target
 
 #: Inductor's limit on the operators of one kernel.
 _MOST_MEMBERS = 64
+#: It stores the result of a concatenation of more tensors than this.
+_MOST_JOINED = 8
 _MOST_NAMED_OPS = 4
 #: Kernels that a compiler can write. The first kind present gives a fused kernel its loop.
 _GENERATED_KINDS = (
@@ -65,6 +67,8 @@ def joins_generated(group: Group, step: Step) -> bool:
     if not can_generate(group.main) or not can_generate(step):
         return False
     if work.kind in _NEEDS_STORED_OPERANDS and Trait.WHOLE_IMAGE not in work.traits:
+        return False
+    if group.members[-1].op == "Concat" and len(group.members[-1].inputs) > _MOST_JOINED:
         return False
     # Only a reduction along rows can go on to use its result on every element.
     across_rows = Trait.WHOLE_IMAGE in main.traits or (
