@@ -6,14 +6,20 @@ each model of models_timm_gpu.csv at the sizes that it was timed at.
 
 import argparse
 import csv
+import json
 import pickle
 import random
+import re
+from collections import defaultdict
+from itertools import count
 from pathlib import Path
 
 from costmodel import CostModelError, from_torch
 from costmodel.common.cache import collector_paused
 from costmodel.frontends.pytorch.named_models import build
 
+#: In the cache: the module of timm that defines each model.
+FAMILIES = "families.json"
 _FOLDING = ("reparameterize", "fuse", "switch_to_deploy")
 
 
@@ -34,6 +40,9 @@ def trace(cache, model, side):
     def keep(module, shape, folded):
         graph = from_torch(module, torch.empty(shape, device="meta"), dynamic_batch=True)
         graph.graph.update(name=model, module_parameters=sum(p.numel() for p in module.parameters()))
+        graph.graph["own_norms"] = [
+            path for path, part in module.named_modules() if hasattr(part, "_fast_norm")
+        ]
         path_of(cache, model, side, folded).write_bytes(pickle.dumps(graph))
 
     try:
@@ -55,10 +64,32 @@ def trace(cache, model, side):
             print(f"{model} cannot be folded: {error}")
 
 
+def newest_rows(measurements):
+    """Those of each card's newest PyTorch, for each mode and layout."""
+    with open(Path(measurements, "models_timm_gpu.csv")) as file:
+        rows = [row for row in csv.DictReader(file) if row["mode"] == "infer"]
+
+    def setting(row):
+        return row["device"], row["exec"], row["layout"]
+
+    def version(row):
+        return list(map(int, re.findall(r"\d+", row["runtime"])))
+
+    newest = {setting(row): row["runtime"] for row in sorted(rows, key=version)}
+    return [row for row in rows if row["runtime"] == newest[setting(row)]]
+
+
 def default_side(model):
     import timm
 
     return getattr(timm.models.get_pretrained_cfg(model), "input_size", (224,))[-1]
+
+
+def in_turn(networks, families):
+    """One of each family, then a second of each, and so on, so that a run that is cut short has them all."""
+    turns = defaultdict(count)
+    shuffled = random.Random(0).sample(sorted(networks), len(networks))
+    return sorted(shuffled, key=lambda network: next(turns[families.get(network[0])]))
 
 
 def main():
@@ -69,13 +100,14 @@ def main():
     parser.add_argument("measurements", type=Path, nargs="?")
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
-    wanted = {(model, default_side(model)) for model in timm.list_models()}
+    families = {m: family for family in timm.list_modules() for m in timm.list_models(module=family)}
+    Path(arguments.cache, FAMILIES).write_text(json.dumps(families))
+    timed = set()
     if arguments.measurements:
-        with open(arguments.measurements / "models_timm_gpu.csv") as file:
-            rows = [row for row in csv.DictReader(file) if row["runtime"] in ("torch2.4", "torch2.9")]
-        wanted |= {(row["model"], int(row["img_size"])) for row in rows if timm.is_model(row["model"])}
-    # In a random order, a run that is cut short is still a fair sample.
-    for model, side in random.Random(0).sample(sorted(wanted), len(wanted)):
+        rows = newest_rows(arguments.measurements)
+        timed = {(row["model"], int(row["img_size"])) for row in rows if timm.is_model(row["model"])}
+    others = {(model, default_side(model)) for model in families.keys() - dict(timed).keys()}
+    for model, side in (*in_turn(timed, families), *in_turn(others, families)):
         if not path_of(arguments.cache, model, side).exists():
             with collector_paused():
                 trace(arguments.cache, model, side)
