@@ -295,6 +295,7 @@ def bind(
         set(wanted),
         calls=checked.calls,
         frozen=frozenset(checked.settings.get("frozen", ())),
+        notes=tuple(map(str, checked.settings.get("trace_notes", ()))),
     )
 
 

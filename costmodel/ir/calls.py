@@ -36,6 +36,10 @@ class Call(NamedTuple):
     assumption: Caveat | None = None
     #: It has dropout in training, at a rate that its module passed on as 0 in eval mode.
     drops: bool = False
+    #: The model's code turned autocast off around it.
+    outside_autocast: bool = False
+    #: For a conversion, the tensor whose type the code asked for, which autocast may change.
+    typed_like: str = ""
 
     def as_data(self) -> dict[str, Any]:
         """As a networkx node holds it: plain values, and no defaults."""
@@ -57,4 +61,6 @@ def read_call(data: Mapping[str, Any]) -> Call:
         tuple(map(str, call.frees)),
         Caveat(Reason(reason), str(detail), str(fix)) if reason else None,
         bool(call.drops),
+        bool(call.outside_autocast),
+        str(call.typed_like),
     )

@@ -43,6 +43,8 @@ class Program:
     calls: Mapping[str, Call] = field(default_factory=dict)
     #: The names of the weights that a traced module does not train: buffers, and frozen parameters.
     frozen: frozenset[str] = frozenset()
+    #: What the graph's maker says that a reader of its estimates should know.
+    notes: tuple[str, ...] = ()
     #: Grows with every change, so that a caller can tell whether a pass did anything.
     edits: int = field(default=0, init=False)
 

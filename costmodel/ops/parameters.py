@@ -180,7 +180,10 @@ def _is_sized_by_input(program: Program, value: Value) -> bool:
 
 
 def count_parameters(program: Program) -> int:
-    return sum(parameters_of(program).values())
+    """A trace also tells which tensors its module trains, whatever reads them."""
+    listed = [value for value in program.weights if program.calls and value.name not in program.frozen]
+    trained = {v: v.tensor.size for v in listed if v.tensor.shape and v.tensor.dtype not in INDEX_TYPES}
+    return sum((trained | parameters_of(program)).values())
 
 
 def parameters_of(program: Program) -> dict[Value, int]:

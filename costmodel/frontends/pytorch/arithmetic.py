@@ -185,6 +185,11 @@ def reduce(draft: Drafter, a: Any) -> Ref | Sequence[Ref]:
     return result, draft(f"Arg{draft.name.title()}", a.self, axis=a.dim, keepdims=int(a.keepdim))
 
 
+@translates("_is_all_true _is_any_true")
+def truth(draft: Drafter, a: Any) -> Ref:
+    return draft("ReduceMin" if "all" in draft.name else "ReduceMax", a.self, keepdims=0)
+
+
 @translates("argmax argmin")
 def place_of_extreme(draft: Drafter, a: Any) -> Ref:
     op = "ArgMax" if draft.name == "argmax" else "ArgMin"

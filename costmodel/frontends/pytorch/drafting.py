@@ -141,6 +141,7 @@ class Drafter:
         for call in self._trace.calls:
             self._translate(call)
         outputs = [self._ref(slot) for slot in self._trace.outputs]
+        self._ref(self._trace.parameters)
         return Drafts(self._sources, self._nodes, outputs)
 
     @property
@@ -223,6 +224,8 @@ class Drafter:
             self._ref(call.overwrites).name if call.overwrites else "",
             tuple(self._refs[slot].name for slot in call.frees),
             call.assumption,
+            outside_autocast=call.outside_autocast,
+            typed_like=self._ref(call.typed_like).name if call.typed_like else "",
         )
 
     def _checked(self, call: Recorded, arguments: Mapping[str, Any]) -> Sequence[Ref] | None:

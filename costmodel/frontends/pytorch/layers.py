@@ -49,7 +49,7 @@ def linear(draft: Drafter, a: Any) -> Ref:
     return draft("Add", product, a.bias) if a.bias else product
 
 
-@translates("matmul mm bmm mv dot")
+@translates("matmul mm bmm mv dot vdot")
 def matmul(draft: Drafter, a: Any) -> Ref:
     return draft(
         "MatMul", a.self, next(getattr(a, n) for n in ("other", "mat2", "vec", "tensor") if hasattr(a, n))

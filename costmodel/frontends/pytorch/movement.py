@@ -104,13 +104,17 @@ def copy_of(draft: Drafter, a: Any) -> Ref:
 @translates("to _to_copy type_as")
 def convert(draft: Drafter, a: Any) -> Ref:
     draft.keeps_strides = getattr(a, "memory_format", None) not in (None, torch.preserve_format)
-    if draft.result.dtype != a.self.dtype:
-        return draft("Cast", a.self, to=CODES[draft.result.dtype])
-    if getattr(a, "copy", draft.name == "_to_copy"):
-        draft.effect = Effect.COPY
-    elif draft.keeps_strides:
-        draft.effect = Effect.CONTIGUOUS
-    return draft("Identity", a.self)
+    dtype = draft.result.dtype
+    if dtype == a.self.dtype:
+        if getattr(a, "copy", draft.name == "_to_copy"):
+            draft.effect = Effect.COPY
+        elif draft.keeps_strides:
+            draft.effect = Effect.CONTIGUOUS
+        # A conversion from float32 to float32 may be a real one under autocast.
+        names_float32 = dtype == "float32" and (hasattr(a, "other") or getattr(a, "dtype", None))
+        if draft.effect is not Effect.AS_WRITTEN or not names_float32:
+            return draft("Identity", a.self)
+    return draft("Cast", a.self, to=CODES[dtype])
 
 
 @translates("copy")

@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 from costmodel.common.cache import collector_paused
 from costmodel.common.errors import CostModelError, FileError, GraphError, OptionError, suggest
 from costmodel.common.extras import require
+from costmodel.frontends.pytorch.example_inputs import (
+    DETECTOR_SIDE,
+    IMAGE_SIDE,
+    Example,
+    transformers_examples,
+    transformers_notes,
+)
 from costmodel.ir.tensor import Shape
 
-#: Default sizes, where a model's config has none.
-_TOKENS, _SAMPLES, _FRAMES, _IMAGE_SIDE, _DETECTOR_SIDE, _FLOW_IMAGE = 128, 16_000, 16, 224, 800, (520, 960)
-
-
-class Example(NamedTuple):
-    dtype: Any
-    #: The first axis is the batch.
-    shape: Shape
-    #: The name of the second axis, where that is a length.
-    length: str = ""
+#: Default sizes of a video and of a pair of frames.
+_FRAMES, _FLOW_IMAGE = 16, (520, 960)
 
 
 class Built(NamedTuple):
@@ -29,6 +28,7 @@ class Built(NamedTuple):
     #: By the name of the graph's input.
     examples: dict[str, Example]
     by_keyword: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def build(library: str, name: str, shapes: Mapping[str, Shape]) -> Built:
@@ -111,7 +111,7 @@ def _timm(name: str, shapes: Mapping[str, Shape]) -> Built:
     if tag and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
         raise GraphError(f"timm has no model {name!r}. {suggest(name, [architecture, *tagged])}")
     config = timm.models.get_pretrained_cfg(name)
-    usual = (1, *(config.input_size if config else (3, _IMAGE_SIDE, _IMAGE_SIDE)))
+    usual = (1, *(config.input_size if config else (3, IMAGE_SIDE, IMAGE_SIDE)))
     shape = _image_shape(shapes, usual)
     changes: dict[str, Any] = {"in_chans": shape[1]} if shape[1] != usual[1] else {}
     if shape[2:] != usual[2:] and config and config.fixed_input_size:
@@ -149,7 +149,7 @@ def _usual_input(task: str, preprocessing: Any) -> Shape:
     if task == "optical_flow":
         return (1, 3, *_FLOW_IMAGE)
     side = (
-        getattr(preprocessing, "crop_size", None) or getattr(preprocessing, "resize_size", [_DETECTOR_SIDE])
+        getattr(preprocessing, "crop_size", None) or getattr(preprocessing, "resize_size", [DETECTOR_SIDE])
     )[0]
     return (1, 3, _FRAMES, side, side) if task == "video" else (1, 3, side, side)
 
@@ -173,7 +173,8 @@ def _transformers(name: str, shapes: Mapping[str, Shape]) -> Built:
         )
     options = {} if any(is_model) else {"trust_remote_code": False}
     module = _built(torch, lambda: make(config, **options))
-    return Built(module, _transformer_examples(torch, module, name), by_keyword=True)
+    examples = transformers_examples(torch, module, name)
+    return Built(module, examples, by_keyword=True, notes=transformers_notes(module, examples))
 
 
 def _needs_own_code(name: str) -> GraphError:
@@ -223,46 +224,3 @@ def _nested(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for value in list(data.values()):
         if isinstance(value, dict):
             yield from _nested(value)
-
-
-def _transformer_examples(torch: Any, module: Any, name: str) -> dict[str, Example]:
-    """Its main input; both of a model that compares texts with images; and a decoder's tokens."""
-    config, parameters = module.config, inspect.signature(module.forward).parameters
-    wanted = (
-        [module.main_input_name] if isinstance(module.main_input_name, str) else [*module.main_input_name]
-    )
-    if hasattr(module, "get_text_features"):
-        wanted = [each for each in ("input_ids", "pixel_values", "input_features") if each in parameters]
-    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters:
-        wanted.append("decoder_input_ids")
-    parts = [getattr(config, f"{part}_config", None) for part in ("vision", "audio", "text")]
-    parts += [config, getattr(config, "encoder", None)]
-
-    def setting(*keys: str, usual: Any) -> Any:
-        found = (getattr(part, key, None) for key in keys for part in parts)
-        return next((value for value in found if isinstance(value, int | list | tuple) and value), usual)
-
-    examples = {}
-    for each in wanted:
-        if each.endswith("input_ids"):
-            tokens = min(_TOKENS, setting("max_position_embeddings", usual=_TOKENS))
-            examples[each] = Example(torch.int64, (1, tokens), each.replace("input_ids", "seq"))
-        elif each.startswith("pixel_values"):
-            side = setting(
-                "image_size", usual=_DETECTOR_SIDE if hasattr(config, "num_queries") else _IMAGE_SIDE
-            )
-            frames = setting("num_frames", "frames_per_clip", usual=None)
-            image = setting("num_channels", usual=3), *((side, side) if isinstance(side, int) else side)
-            examples[each] = Example(module.dtype, (1, frames, *image) if frames else (1, *image))
-        elif each == "input_features" and (positions := setting("max_source_positions", usual=0)):
-            examples[each] = Example(module.dtype, (1, setting("num_mel_bins", usual=80), 2 * positions))
-        elif each == "input_values" and (bins := setting("num_mel_bins", usual=0)):
-            examples[each] = Example(module.dtype, (1, setting("max_length", usual=1024), bins))
-        elif each == "input_values":
-            examples[each] = Example(module.dtype, (1, _SAMPLES), "samples")
-        else:
-            raise GraphError(
-                f"hf:{name} takes {each!r}, whose shape its config does not tell. "
-                "Build the module yourself, and give it to from_torch with an example."
-            )
-    return examples

@@ -112,7 +112,7 @@ class NamedModel:
         except GraphError as error:
             cause = str(error).partition(". Check that")[0]
             raise GraphError(f"{self._source}: {cause}. Its inputs are {dict(shapes)}.") from error
-        graph.graph["name"] = self._source
+        graph.graph.update(name=self._source, trace_notes=list(built.notes))
         return graph
 
 

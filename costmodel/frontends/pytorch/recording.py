@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -49,6 +50,15 @@ _BASES = {
 _remembered: dict[Any, Any] = {}
 
 
+@dataclass(slots=True)
+class _Scope:
+    """One call of a module."""
+
+    path: str
+    #: The latest tensor whose float type its code looked at.
+    type_read: Slot | None = None
+
+
 class _Memory:
     """Shared by a tensor and its views, so that it dies when PyTorch would free their storage."""
 
@@ -83,6 +93,21 @@ class Traced(torch.Tensor):  # type: ignore[misc]
         """PyTorch skips the call where there is nothing to copy, but with another layout there may be."""
         return _aten.contiguous.default(self, memory_format=memory_format)
 
+    @property
+    def dtype(self) -> Any:
+        """Under autocast, a conversion to this type is one to whatever type this tensor has there."""
+        dtype = self._slot.layout.dtype
+        if dtype.is_floating_point:
+            self._recorder.scopes[-1].type_read = self._slot
+        return dtype
+
+    def float(self, **options: Any) -> Any:
+        scope = self._recorder.scopes[-1]
+        before, scope.type_read = scope.type_read, None
+        result = self.to(torch.float32, **options)
+        scope.type_read = before
+        return result
+
     def cuda(self, *_: Any, **__: Any) -> Any:
         return self
 
@@ -94,6 +119,9 @@ class Traced(torch.Tensor):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()
+
+    def __format__(self, form: str) -> str:
+        return format(repr(self) if self.dim() else self.item(), form)
 
     def __repr__(self, **_: Any) -> str:
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
@@ -114,7 +142,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.calls: list[Recorded] = []
         self.values = Values()
-        self._whole, self._modules = whole, [""]
+        self._whole, self.scopes, self._usual_nesting = whole, [_Scope("")], _autocast_nesting()
         #: By id: tensors that the model's code reaches some other way than through its modules.
         self._adopted: dict[int, tuple[Any, Traced]] = {}
 
@@ -143,11 +171,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         def enter(module: Any, *_: Any) -> None:
             if threading.get_ident() == thread:
-                self._modules.append(paths.get(id(module), self._modules[-1]))
+                self.scopes.append(_Scope(paths.get(id(module), self.scopes[-1].path)))
 
         def leave(*_: Any) -> None:
-            if threading.get_ident() == thread and len(self._modules) > 1:
-                self._modules.pop()
+            if threading.get_ident() == thread and len(self.scopes) > 1:
+                self.scopes.pop()
 
         with ExitStack() as undo:
             undo.enter_context(hooks.register_module_forward_pre_hook(enter))
@@ -248,8 +276,21 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _add(self, function: Any, name: str, arguments: dict[str, Any]) -> Recorded:
         if len(self.calls) >= MAX_CALLS:
             raise LimitError(f"The forward pass makes more than {MAX_CALLS:,} calls, which is the limit.")
-        self.calls.append(Recorded(function, name, arguments, self._modules[-1], len(self.calls)))
-        return self.calls[-1]
+        call = Recorded(function, name, arguments, self.scopes[-1].path, len(self.calls))
+        call.outside_autocast = _autocast_nesting() > self._usual_nesting and not torch.is_autocast_enabled(
+            "cpu"
+        )
+        if name in ("to", "type_as"):
+            call.typed_like = self._typed_like(arguments)
+        self.calls.append(call)
+        return call
+
+    def _typed_like(self, arguments: Mapping[str, Any]) -> Slot | None:
+        """Code does not convert a tensor to the type that it has just read from it, so that one is named."""
+        like: Slot | None = arguments.get("other") or self.scopes[-1].type_read
+        if like is None or like is arguments["self"] or like.layout.dtype != torch.float32:
+            return None
+        return like if arguments.get("dtype", torch.float32) == torch.float32 else None
 
     def _record(
         self,
@@ -334,6 +375,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if call.assumption and slot.layout.shape and slot.layout.shape[0] != 1:
                 slot.assumed_sizes = {slot.layout.shape[0]: call.assumption}
         return made if isinstance(returned, tuple | list) else made[0]
+
+
+def _autocast_nesting() -> int:
+    """How many `torch.autocast` blocks are open, on or off."""
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
 
 
 def _follows_values(function: Any, signature: Signature, arguments: Mapping[str, Any]) -> bool:

@@ -86,6 +86,8 @@ def results_on_meta(function: Any, name: str, arguments: Mapping[str, Any]) -> A
 
 def _like_first(function: Any, arguments: Mapping[str, Any]) -> Result | None:
     """The usual case of an elementwise operator, which the meta device works out slowly, in Python."""
+    if type(arguments["self"]) is not Slot:
+        return None
     first, *others = [given.layout for given in arguments.values() if type(given) is Slot]
     if "out" in arguments or not first.dtype.is_floating_point or first.extent - first.offset != first.size:
         return None

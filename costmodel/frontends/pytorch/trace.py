@@ -71,6 +71,9 @@ class Recorded:
     overwrites: Slot | None = None
     frees: list[Slot] = field(default_factory=list)
     assumption: Caveat | None = None
+    outside_autocast: bool = False
+    #: For a conversion, the tensor whose type the code asked for. None: it named the type itself.
+    typed_like: Slot | None = None
 
     def operands(self) -> Iterator[Slot]:
         for given in self.arguments.values():
@@ -84,3 +87,5 @@ class Trace(NamedTuple):
     inputs: list[Slot]
     calls: list[Recorded]
     outputs: list[Slot]
+    #: All of the module's, which take memory whether or not this pass reads them.
+    parameters: list[Slot]

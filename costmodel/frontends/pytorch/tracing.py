@@ -1,10 +1,11 @@
 """One forward pass of a module, recorded at given sizes, with the module left as it was."""
 
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -20,13 +21,30 @@ from costmodel.frontends.pytorch.trace import Origin, Slot, Trace
 
 #: A trace changes the module, and some of PyTorch's settings, for as long as it runs.
 _ONE_AT_A_TIME = threading.RLock()
-#: A dozen tables of every module, which a forward pass leaves alone.
-_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
+_NO_GPU = re.compile("CUDA|NVIDIA driver")
+_TABLES = (dict, list, set)
 
 
 def drafted(module: Any, examples: Examples, sizes: Mapping[str, int]) -> Drafts:
     with _ONE_AT_A_TIME, _plain_eager_mode():
-        return Drafter(_traced(module, examples, sizes)).drafts()
+        try:
+            trace = _traced(module, examples, sizes)
+        except (AssertionError, RuntimeError) as error:
+            if not _NO_GPU.search(str(error)):
+                raise
+            with _OnTheCpu():
+                trace = _traced(module, examples, sizes)
+        return Drafter(trace).drafts()
+
+
+class _OnTheCpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """For code that names a GPU which this machine lacks. It slows every call, so it is a second try."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def moved(given: Any) -> Any:
+            return "cpu" if isinstance(given, str | torch.device) and str(given).startswith("cuda") else given
+
+        return function(*map(moved, args), **{name: moved(given) for name, given in (kwargs or {}).items()})
 
 
 def _traced(module: Any, examples: Examples, sizes: Mapping[str, int]) -> Trace:
@@ -50,36 +68,33 @@ def _traced(module: Any, examples: Examples, sizes: Mapping[str, int]) -> Trace:
 
     args, kwargs = examples.with_tensors(as_input)
     parts = dict(module.named_modules())
-    with _with_stand_ins(module, parts, recorder):
+    with _with_stand_ins(module, parts, recorder) as stored:
         with recorder.recording({id(part): path for path, part in parts.items()}):
             returned = module(*args, **kwargs)
         mapped(returned, (), as_output, {})
-        return Trace(inputs, recorder.finish(), outputs)
+        return Trace(inputs, recorder.finish(), outputs, [s for s in stored if s.origin is Origin.PARAMETER])
 
 
 @contextmanager
-def _with_stand_ins(module: Any, parts: Mapping[str, Any], recorder: Recorder) -> Iterator[None]:
-    """Eval mode, with a stand-in for each tensor. Afterwards every attribute is put back, caches included."""
+def _with_stand_ins(module: Any, parts: Mapping[str, Any], recorder: Recorder) -> Iterator[list[Slot]]:
+    """Eval mode, with a stand-in for each tensor. Afterwards all is put back, caches and hooks included."""
     stand_ins: dict[int, Any] = {}
-    saved: list[tuple[Any, Any]] = []
+    states = [vars(part) for part in parts.values()]
+    tables = [*states, *(held for state in states for held in state.values() if isinstance(held, _TABLES))]
+    saved = [table.copy() if table else () for table in tables]
     try:
         for path, part in parts.items():
-            state = vars(part)
-            tables = [
-                state,
-                *(held for name in state.keys() - _HOOKS if isinstance(held := state[name], dict | list)),
-            ]
-            saved += [(table, table.copy()) for table in tables]
-            for table in (part._parameters, part._buffers, state):
-                for name, stored in list(table.items()):
+            for table in (part._parameters, part._buffers, vars(part)):
+                for name, stored in table.items():
                     if isinstance(stored, torch.Tensor):
                         if id(stored) not in stand_ins:
                             stand_ins[id(stored)] = recorder.stored(stored, f"{path}.{name}".lstrip("."))
                         table[name] = stand_ins[id(stored)]
-        module.eval()
-        yield
+        with suppress(NotImplementedError):  # torch.export has fixed the mode of its modules
+            module.eval()
+        yield list(map(recorder.slot_of, stand_ins.values()))
     finally:
-        for table, before in reversed(saved):
+        for table, before in zip(tables, saved, strict=True):
             if table or before:
                 table.clear()
                 (table.extend if isinstance(table, list) else table.update)(before)

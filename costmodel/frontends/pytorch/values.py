@@ -140,7 +140,14 @@ def _stored(slot: Slot) -> Known:
 
 
 def _stand_in(slot: Slot) -> Known:
-    return Known(_made_up(slot.layout, slot.call.id if slot.call else 0), Basis.STAND_INS)
+    """Around its layer's bias, which is where a detector keeps the rarity of objects."""
+    made_up = _made_up(slot.layout, slot.call.id if slot.call else 0)
+    if slot.call and slot.call.name in ("convolution", "linear"):
+        bias = slot.call.arguments["bias"]
+        if bias and bias.data and len(bias.layout.shape) == 1:
+            later_axes = len(slot.layout.shape) - 2 if slot.call.name == "convolution" else 0
+            made_up += bias.data().detach().cpu().view(-1, *[1] * later_axes)
+    return Known(made_up, Basis.STAND_INS)
 
 
 def _made_up(layout: Layout, seed: int) -> Any:
