@@ -2,7 +2,7 @@
 
 from costmodel.hardware.engine_fit import engine_terms
 from costmodel.ir.program import Program
-from costmodel.ir.step import Step
+from costmodel.ir.step import Phase, Step
 from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.runtimes.engines.step_parts import (
@@ -24,8 +24,8 @@ _LAYER_CALL = Work(Kind.OTHER, "int64", in_place=True, traits=frozenset({Trait.L
 
 
 def spell_as_transformers(program: Program) -> None:
-    """For a program that is laid out. One that is no step of a language model stays as it is."""
-    if (size := step_size(program)) is None:
+    """For a program that is laid out. One that is no step of a generation stays as it is."""
+    if (size := step_size(program)) is None or any(step.phase is Phase.BACKWARD for step in program.steps):
         return
     for step in program.steps_of("RMSNormalization"):
         _write_out_norm(program, step)
