@@ -36,6 +36,10 @@ class NamedModel:
         self._checked = lru_cache(maxsize=8)(self._check)
         self._loops_over_batch = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker builds the model again from its name."""
+        return NamedModel, (self._source,)
+
     def graph(self, shapes: Mapping[str, Shape] | None = None) -> nx.DiGraph[str]:
         """With its batch and its lengths free, as far as its code lets them be."""
         built = self._built(tuple((shapes or {}).items()))

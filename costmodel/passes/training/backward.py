@@ -17,6 +17,7 @@ from costmodel.ir.work import Work
 from costmodel.ops import gradients as _rules  # noqa: F401
 from costmodel.ops.counting import Ops
 from costmodel.ops.elementwise import mapping
+from costmodel.ops.gradients.products import PRODUCT_BACKWARD
 from costmodel.ops.inference import infer
 from costmodel.ops.rules import GRADIENT_RULES, rule
 
@@ -97,8 +98,13 @@ class Backward:
         if part.tensor.dtype != wanted.dtype:
             part = self("Cast", part, like=operand)
         if earlier := self._gradients.get(operand):
-            part = self(ACCUMULATE, earlier, part, like=operand)
+            part = self("Add" if self._is_a_view(earlier) else ACCUMULATE, earlier, part, like=operand)
         self._gradients[operand] = part
+
+    def _is_a_view(self, part: Value) -> bool:
+        """Its base holds its memory too. A linear layer's product is a matrix, viewed with more axes."""
+        maker = self._program.producer(part, "Reshape", "Transpose", "Slice", "Expand", PRODUCT_BACKWARD)
+        return maker is not None and (maker.op != PRODUCT_BACKWARD or len(part.tensor.shape) > 2)
 
     # What the rules use. `Emit` describes each.
 
