@@ -33,7 +33,7 @@ _FLAGS = {
     "trainable": _flag(list[str], "--trainable", "Train only the parameters that match: head,layers.1?"),
     "lora_rank": _flag(str, "--lora-rank", "Freeze the model and train adapters of this rank."),
     "lora_targets": _flag(list[str], "--lora-targets", "The linear layers to adapt: q_proj,v_proj."),
-    "loss": _flag(str, "--loss", "cross-entropy, mean-square or sum."),
+    "loss": _flag(str, "--loss", "cross-entropy, fused-cross-entropy, mean-square or sum."),
     "fused_optimizer": _flag(bool, "--fused-optimizer/--no-fused-optimizer", "Update in one kernel."),
     "clip_gradients": _flag(bool, "--clip-gradients/--no-clip-gradients", "Clip by the gradients' norm."),
     "gradient_dtype": _flag(str, "--gradient-dtype", "Hold gradients in float32, or like the weights."),

@@ -8,6 +8,7 @@ from costmodel.estimator.fallback import accelerator_notes, fallback_notes
 from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
+from costmodel.estimator.training import training_notes
 from costmodel.hardware.cluster import DEFAULT_LINK_GB_S
 from costmodel.ir.work import Trait
 from costmodel.timing.link import host_link
@@ -103,6 +104,8 @@ def notes(run: Run) -> Iterator[str]:
                 f"The launch time of {host.name} is taken from its clock, as {host.slowness:.2g} times the "
                 "reference host's. 'costmodel calibrate' on that CPU measures it, if PyTorch is installed."
             )
+    if training := run.setups[0].settings.training:
+        yield from training_notes(run.stored, training)
     if layout := run.setups[0].layout:
         yield from layout.notes(run.setups[0].settings.bindings)
     if _is_a_parallel_step(run):

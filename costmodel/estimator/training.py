@@ -1,13 +1,14 @@
 """A training step in the engine: its micro-batches, its program, and where its time and memory go."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from costmodel.binding.dimensions import Bindings, Dimensions, batch_axis
 from costmodel.common.errors import OptionError
+from costmodel.common.units import percent
 from costmodel.estimator.module_paths import with_modules
 from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
@@ -15,7 +16,9 @@ from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.ir.node import Node
 from costmodel.ir.program import Pass, Program
 from costmodel.ir.step import Phase, Role, Step, Value
+from costmodel.ir.tensor import FLOATS
 from costmodel.ir.work import Trait, Work
+from costmodel.ops.parameters import parameters_of
 from costmodel.passes.precision import EIGHT_BITS, retype
 from costmodel.passes.training.options import Training
 from costmodel.passes.training.parameters import Choice
@@ -121,6 +124,17 @@ def training_program(
     if after:
         after(program)
     return program.freeze(), gradients
+
+
+def training_notes(stored: Program, training: Training) -> Iterator[str]:
+    if training.trainable is None and not training.lora_rank:
+        counts = parameters_of(stored)
+        if quantised := sum(count for weight, count in counts.items() if weight.tensor.dtype not in FLOATS):
+            share = percent(quantised / sum(counts.values()))
+            yield (
+                f"{share} of the parameters are stored quantised, so they are not trained. "
+                "Give the model in floats, or train adapters with lora_rank=."
+            )
 
 
 def time_by_phase(order: Sequence[KernelTask], latency_s: float) -> dict[str, float]:

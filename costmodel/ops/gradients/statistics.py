@@ -85,6 +85,24 @@ def norm(
     return found
 
 
+@joint_gradient(*contrib("SkipLayerNormalization SkipSimplifiedLayerNormalization"))
+def norm_of_a_sum(
+    emit: Emit, step: Step, slots: Sequence[int], of_results: Sequence[Value | None]
+) -> Mapping[int, Value | None]:
+    """The sum is kept, and all its terms get its gradient. It may also be handed on, as the last result."""
+    result, of_sum, found = step.output.tensor, of_results[3] if len(of_results) > 3 else None, {}
+    bias = 3 if "Simplified" in step.op else 4
+    if of_results[0]:
+        operands = [of_results[0], emit.saved("sum", result)]
+        forward = emit.forward_work._replace(traits=emit.forward_work.traits - {Trait.RESIDUAL})
+        through = emit("costmodel.LayerNormalizationBackward", *operands, like=result, forward=forward)
+        of_sum = emit("Add", through, of_sum, like=result) if of_sum else through
+        if learnt := [slot for slot in slots if 1 < slot < bias]:
+            sums = emit.several("costmodel.ScaleAndShiftBackward", operands, [step.input(i) for i in learnt])
+            found.update(zip(learnt, sums, strict=True))
+    return dict.fromkeys((0, 1, bias), of_sum) | found
+
+
 @rule("costmodel.SoftmaxBackward", "costmodel.LogSoftmaxBackward")
 def softmax_backward(node: Node) -> Work:
     """One sum a row, and no exponential unless the result was a logarithm."""

@@ -244,3 +244,31 @@ def test_an_estimator_tells_steps_and_inference_apart():
 def test_what_cannot_be_trained_is_refused_with_its_cause(training, options, cause):
     with pytest.raises(CostModelError, match=cause):
         step(options=options, **training)
+
+
+def test_quantised_weights_are_said_to_stay_frozen():
+    g = Graph()
+    packed = g.op("w", "DequantizeLinear", g.weight("q", 64, 64, dtype="int8"), g.constant("scale", 0.5))
+    first = g.op("first", "MatMul", g.input("x", "batch", 64), g.weight("floats", 64, 64))
+    g.op("y", "MatMul", first, packed)
+    assert step(g).trained_parameters == 64 * 64
+    assert any(note.startswith("50% of the parameters are stored quantised") for note in step(g).notes)
+    assert not any("quantised" in note for note in step(g, lora_rank=2).notes)
+
+
+def test_a_fused_norm_of_a_sum_trains_all_that_its_parts_do():
+    g = Graph()
+    x = g.input("x", "batch", 8, 64)
+    branch, vectors = g.op("branch", "MatMul", x, g.weight("w", 64, 64)), [g.weight(n, 64) for n in "abc"]
+    g.op("y", "SkipLayerNormalization", x, branch, *vectors, domain="com.microsoft")
+    est = step(g)
+    assert (est.trained_parameters, est.inaccurate_nodes) == (64 * 64 + 3 * 64, {})
+
+
+def test_a_step_with_latent_attention_draws_no_tokens():
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 128}
+    sizes |= {"intermediate_size": 128, "first_k_dense_replace": 1, "q_lora_rank": 16, "kv_lora_rank": 16}
+    sizes |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+    est = step(zoo.causal_lm({"model_type": "deepseek_v3", **sizes}, seq=16))
+    assert est.trained_parameters == est.parameters
+    assert "Generate" not in set(est.kernels.op)
