@@ -47,7 +47,7 @@ def trace(cache, model, side):
 
     try:
         channels = getattr(timm.models.get_pretrained_cfg(model), "input_size", (3,))[0]
-        module, examples, _ = build("timm", model, {"input": (1, channels, side, side)} if side else {})
+        module, examples, *_ = build("timm", model, {"input": (1, channels, side, side)} if side else {})
         keep(module, examples["input"].shape, False)
     except CostModelError as error:
         path_of(cache, model, side).write_bytes(pickle.dumps(str(error)))
