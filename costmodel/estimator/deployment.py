@@ -15,8 +15,8 @@ from numbers import Real
 from typing import Any, NamedTuple, cast
 
 from costmodel.common.errors import OptionError
-from costmodel.estimator.distributed.layout import Layout, layout_of
 from costmodel.estimator.engine import Estimator
+from costmodel.estimator.layout import Layout, layout_of
 from costmodel.estimator.options import Options, read_options, whole
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import checked_graph_of

@@ -11,7 +11,7 @@ from typing import Unpack
 from costmodel.binding.conflicts import bound_program
 from costmodel.common.cache import ByIdentity, Cache, collector_paused
 from costmodel.common.errors import InaccurateError, OptionError
-from costmodel.estimator.distributed.layout import Layout, layout_of
+from costmodel.estimator.layout import Layout, layout_of
 from costmodel.estimator.lowering import Lowered, lower
 from costmodel.estimator.options import Options, Settings, read_options
 from costmodel.estimator.placement import device_choices, place

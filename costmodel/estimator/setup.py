@@ -7,7 +7,7 @@ from typing import Any
 from costmodel.common.cache import ByIdentity, Cache
 from costmodel.common.caveats import Caveat
 from costmodel.common.errors import LimitError
-from costmodel.estimator.distributed.layout import Layout
+from costmodel.estimator.layout import Layout
 from costmodel.estimator.options import Settings
 from costmodel.hardware import training_fit
 from costmodel.hardware.spec import Device

@@ -115,8 +115,8 @@ def max_batch(
 def _least_step(dim: str, device: DeviceLike | Cluster, options: Options) -> int:
     """Replicas and micro-batches must divide the batch, and the ranks that share a sequence its length."""
     settings = read_options(options)
-    is_replicas = isinstance(device, UniformCluster) and settings.placement is None
-    parallel = settings.parallel or Parallel(dp=device.count if is_replicas else 1)  # type: ignore[union-attr]
+    replicas = device.count if isinstance(device, UniformCluster) and settings.placement is None else 1
+    parallel = settings.parallel or Parallel(dp=replicas)
     if dim != "batch":
         return parallel.cp * (parallel.tp if parallel.sequence_parallel else 1)
     if not (settings.training and settings.training.micro_batch):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import log2
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from costmodel.estimator.module_paths import with_modules
 from costmodel.estimator.run import Run
@@ -85,11 +85,10 @@ class Sample:
         groups: dict[Key, list[KernelTask]] = defaultdict(list)
         for task in self.run.order:
             groups[key_of(task)].append(task)
-        memory = self._memory_by_segment()
-        self._segments = {
-            key: self._timed(tasks, 1 if key == _OPTIMIZER else self.micro_batches)._replace(**memory[key])
-            for key, tasks in groups.items()
-        }
+        self._segments = {}
+        for key, memory in self._memory_by_segment().items():
+            timed = self._timed(groups[key], 1 if key == _OPTIMIZER else self.micro_batches)
+            self._segments[key] = timed._replace(kept=memory["kept"], peak=memory["peak"])
         self.optimizer = self._segments.get(_OPTIMIZER, Segment())
         self.trained = sum(weight.tensor.size for weight in self.gradients)
         self.collective_issue_s = collective_issue_s(self.run.models[0]) / setup.trainer_fit.issue_factor
@@ -186,7 +185,7 @@ def price_sample(
     settings, layout = setup.settings, setup.layout
     assert settings.training and layout
     parallel, training = layout.parallel, settings.training
-    choosing = (training.trainable, training.lora_rank, training.lora_targets)
+    choosing: tuple[Any, ...] = (training.trainable, training.lora_rank, training.lora_targets)
     sampled, choice, whole_trained = setup.cache.stage(
         ("layers", bound, *choosing),
         lambda: _sampled(bound, training),

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from costmodel.estimator.distributed.layout import Layout
 from costmodel.estimator.distributed.sample import Holding, Sample
+from costmodel.estimator.layout import Layout
 from costmodel.ir.step import Role
 from costmodel.ir.work import Collective, Exchange
 from costmodel.passes.sharding.experts import peers_of

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from costmodel.common.errors import OptionError
-from costmodel.estimator.distributed.layout import Layout
 from costmodel.estimator.distributed.sample import COMMUNICATION, Sample, Segment
 from costmodel.estimator.distributed.stages import Replicas, Stage
+from costmodel.estimator.layout import Layout
 from costmodel.estimator.result_rows import SpanRow
 from costmodel.schedule.pipelines import Turn, turns_of
 from costmodel.schedule.policies import Fifo

@@ -9,10 +9,10 @@ from itertools import accumulate
 from math import inf
 
 from costmodel.estimator import training
-from costmodel.estimator.distributed.layout import Layout
 from costmodel.estimator.distributed.sample import Sample
 from costmodel.estimator.distributed.stages import Peak, Replicas, stages_of
 from costmodel.estimator.distributed.timetable import Spent, Timetable
+from costmodel.estimator.layout import Layout
 from costmodel.estimator.result_rows import BufferRow, LaneRow, MemoryRow, NodeRow, SpanRow
 from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup
@@ -224,14 +224,10 @@ class ParallelStep(Run):
         for stage, turns, peak in zip(self._stages, self._timetable.turns, self._peaks, strict=True):
             for kind in ("gradients", "optimizer"):
                 yield BufferRow(kind, stage.name, peak.by_kind[kind], 0.0, self.latency_s, None, True, kind)
-            lives = [
-                (chunk, span_s(Turn(micro_batch, chunk, False))[0], span_s(Turn(micro_batch, chunk, True))[1])
-                for micro_batch, chunk, backward in turns
-                if not backward
-            ]
-            saved = [
-                (f"saved by chunk {chunk + 1}", stage.saved_bytes(chunk), *life) for chunk, *life in lives
-            ]
+            saved = []
+            for micro_batch, chunk, _ in (turn for turn in turns if not turn.backward):
+                start_s, end_s = (span_s(Turn(micro_batch, chunk, back))[back] for back in (False, True))
+                saved.append((f"saved by chunk {chunk + 1}", stage.saved_bytes(chunk), start_s, end_s))
             if steady := left_out_s.get(stage.name):
                 # The micro-batches that were not scheduled keep the stage as full as it ever is.
                 most = max(accumulate(stage.saved_bytes(t.chunk) * (-1) ** t.backward for t in turns))

@@ -1,6 +1,7 @@
 """How one axis runs through each operator: which operands and results are split along with it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from costmodel.ops.collectives import ALL_TO_ALL
 from costmodel.ops.registry import work_of
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Axis:
     """From the front. Where a reshape merged several axes, `outer` is the size of those before ours."""
 
     index: int

@@ -71,7 +71,7 @@ class _Layer:
         self._number = number
         names: dict[Value | None, Hashable] = dict.fromkeys(self.taken, "taken")
         names |= {value: tuple([value.name in chosen for chosen in marked]) for value in self.own}
-        names |= made
+        names.update(made.items())
         #: Equal for layers that do the same.
         self.form = tuple([(s.node, s.repeats, *[names.get(v, v) for v in s.inputs]) for s in steps])
 

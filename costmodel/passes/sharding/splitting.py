@@ -106,7 +106,7 @@ class Split:
 
     def cut(self) -> dict[Value, Value]:
         """Give every split value its part's shape. Returns the new values by the old."""
-        program, renewed = self.program, {}
+        program, renewed = self.program, dict[Value, Value]()
         ways = {(step, slot): part.ways for step, slot, part in self._taken}
         for step, through in self.passages.items():
             counts = {}

@@ -113,7 +113,7 @@ def layout_of(target: Device | Cluster, parallel: Parallel | None, is_placed: bo
         return None
     elif isinstance(target, Cluster):
         raise OptionError("parallel= needs identical devices: give one device, or Cluster.of(device, count).")
-    cluster = target if isinstance(target, UniformCluster) else Cluster.of(target, parallel.devices)  # type: ignore[arg-type]
+    cluster = target if isinstance(target, UniformCluster) else Cluster.of(target, parallel.devices)
     if parallel.devices != cluster.count:
         raise OptionError(
             f"{parallel} takes dp x tp x pp x cp = {parallel.devices} devices, "
