@@ -140,10 +140,10 @@ class Estimator:
             settings.include_transfers,
             ByIdentity(settings.op_estimator),
         )
-        types = (settings.dtype, settings.weight_dtype)
+        choices = (settings.dtype, settings.weight_dtype, settings.new_queue)
         run = partial(self._scheduled, checked, bound, cluster=None, setups=[setup], used=[setup])
         sample = self._cache.stage(
-            ("sample", bound, setup.key, settings.training, summed, layout.rank_key, *types, *timing),
+            ("sample", bound, setup.key, settings.training, summed, layout.rank_key, *choices, *timing),
             lambda: price_sample(bound, setup, summed, run),
             lambda made: len(made.run.order),
         )

@@ -167,7 +167,9 @@ class UniformCluster(Cluster):
         return self.network_gb_s * 1e9
 
     def ranks_in_a_node(self, ranks: int, stride: int) -> int:
-        """Of a group whose members lie `stride` devices apart."""
+        """Of the worst placed of the groups whose members lie `stride` devices apart."""
+        if ranks * stride < self.per_node < self.count and self.per_node % (ranks * stride):
+            return max(ranks - 1, 1)
         return min(ranks, max(self.per_node // stride, 1))
 
     def is_direct(self, ranks: int, stride: int) -> bool:

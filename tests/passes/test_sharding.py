@@ -73,6 +73,20 @@ def test_a_decoders_cache_is_split_with_its_heads(bits):
     assert (half.macs, half.parameters) == (whole.macs, whole.parameters)
 
 
+def test_queries_keys_and_values_that_are_cut_up_together_are_split_by_heads():
+    g = Graph()
+    fused = g.op("fused", "MatMul", g.input("x", 2, 16, WIDTH), g.weight("w_qkv", WIDTH, 3 * WIDTH))
+    cut = g.op("cut", "Reshape", fused, g.constant("by_heads", [2, 16, 3, 4, 16]))
+    turned = g.op("turned", "Transpose", cut, perm=[2, 0, 3, 1, 4])
+    parts = [g.op(f"part{i}", "Gather", turned, g.constant(f"index{i}", i)) for i in range(3)]
+    mixed = g.op("back", "Transpose", g.op("mixed", "Attention", *parts), perm=[0, 2, 1, 3])
+    joined = g.op("joined", "Reshape", mixed, g.constant("flat", [2, 16, WIDTH]))
+    g.op("y", "MatMul", joined, g.weight("w_out", WIDTH, WIDTH))
+    program = sharded(g, tp=2)
+    assert (shapes(program)["w_qkv"], shapes(program)["w_out"]) == ((64, 96), (32, 64))
+    assert collectives(program) == {"AllReduce": 1}
+
+
 def test_sequence_parallelism_halves_what_lies_between_blocks():
     program = sharded(zoo.causal_lm(LLAMA, seq=128), training=True, tp=2, sequence_parallel=True)
     assert collectives(program) == {"ReduceScatter": 9, "AllGather": 9}

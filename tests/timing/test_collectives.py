@@ -43,6 +43,10 @@ def test_groups_that_share_a_node_share_its_network():
     assert one_of_eight == pytest.approx((7 / 8) / (10 * NETWORK_SHARE), rel=0.01)
 
 
+def test_a_group_that_does_not_divide_its_node_reaches_into_the_next():
+    assert time_s(Exchange.ALL_GATHER, 3) > 5 * time_s(Exchange.ALL_GATHER, 4)
+
+
 def test_only_a_nodes_sums_cross_the_network():
     assert time_s(Exchange.ALL_REDUCE, 16, network_gb_s=8) == pytest.approx(1 / (8 * NETWORK_SHARE), rel=0.01)
 

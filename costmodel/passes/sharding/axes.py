@@ -98,9 +98,15 @@ def _scaling(node: Node, slot: int, axis: Axis) -> Passage | None:
 
 @axis_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def _reshaping(node: Node, slot: int, axis: Axis) -> Passage | None:
-    """An axis that is cut up, as features are into heads, is split along its first piece."""
-    before, reached = prod(node.input(0).shape[: axis.index]) * axis.outer, 1
-    for index, size in enumerate(node.outputs[0].shape):
+    """An axis that is cut up, as features are into heads, is split along its first piece.
+
+    Queries, keys and values that are cut up together, as [3, heads, size], are split along the heads.
+    """
+    source, shape = node.input(0).shape, node.outputs[0].shape
+    before, reached = prod(source[: axis.index]) * axis.outer, 1
+    if axis.index == len(source) - 1 and shape[-3:-2] == (3,) and prod(shape[-3:]) == source[-1]:
+        before *= 3
+    for index, size in enumerate(shape):
         if reached * size > before:
             if slot or before % reached or size % (before // reached):
                 return None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from costmodel import Training, device
+from costmodel import Training, device, zoo
 from costmodel.reports.timeline import live_bytes
 from tests.estimator.distributed.jobs import (
     LAYER_PARAMETERS,
@@ -76,6 +76,28 @@ def test_tensor_sequence_and_context_parallelism_divide_the_activations():
     assert 0.35 < tensors["activations"] / whole["activations"] < 0.5
     for split in (sequences, context):
         assert split["activations"] == pytest.approx(whole["activations"] / 4, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "recompute", "bytes_each"),
+    [
+        ({"tp": 4}, "none", 10 + 24 / 4 + 5 * 8 / 4),
+        ({"tp": 4, "sequence_parallel": True}, "none", (34 + 5 * 8) / 4),
+        ({"tp": 4, "sequence_parallel": True}, "selective", 34 / 4),
+        ({"tp": 4}, "full", 2),
+    ],
+)
+def test_a_layer_saves_what_korthikanti_et_al_work_out(layout, recompute, bytes_each):
+    """For each element of its input. With as many tokens as features, their a s / h is the 8 heads."""
+
+    def held(layers):
+        sizes = {"n_layer": layers, "n_embd": 512, "n_head": 8, "n_positions": 512, "vocab_size": 512}
+        dropouts = {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "activation_function": "gelu"}
+        graph = zoo.causal_lm({"model_type": "gpt2", **sizes, **dropouts}, seq=512, attention="eager")
+        training = Training(recompute=recompute, micro_batch=16)
+        return step(graph, "h100", 16, training, "megatron", **layout).memory_by_kind_bytes["activations"]
+
+    assert (held(4) - held(3)) / (16 * 512 * 512) == pytest.approx(bytes_each, rel=0.02)
 
 
 def test_expert_parallelism_divides_the_experts_alone():
