@@ -54,7 +54,8 @@ def enforce(
     )
     baseline, doubts = (None, ()) if limits.baseline is None else _baseline(limits.baseline, estimate)
     result = estimate(model)
-    budget = check_budget(result, **limits._asdict() | {"baseline": baseline})
+    asked: dict[str, Any] = limits._asdict() | {"baseline": baseline}
+    budget = check_budget(result, **asked)
     budget.warnings += doubts
     writers = {path: partial(write_report, budget if is_markdown(path) else result) for path in reports or ()}
     with common.then_saved(writers):  # type: ignore[arg-type]

@@ -23,6 +23,15 @@ def count(amount: float) -> str:
     return _scaled(amount, 1000, ("", " k", " M", " G", " T", " P"))
 
 
+def amount(number: float) -> str:
+    """Such as a price or a rate, which reads badly with a prefix or an exponent."""
+    return f"{number:,.0f}" if 100 <= abs(number) < 1e15 else f"{number:.3g}"
+
+
+def money(cost: float) -> str:
+    return f"{cost:.2f}" if 0.1 <= cost < 100 else amount(cost)
+
+
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
@@ -33,7 +42,7 @@ def printable(text: str) -> str:
 
 
 def plural(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def signed(amount: str) -> str:

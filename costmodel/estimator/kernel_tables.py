@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnx import defs
 
@@ -63,9 +63,10 @@ class KernelTables:
         kernels = _selected(self.kernels, ops)
         parts = None if depth is None else whole("depth", depth, 1)
         paths = [tuple(filter(None, path.split(".")))[:parts] or (NO_MODULE,) for path in kernels["module"]]
-        kernels["module"] = [[path[: end + 1] for end in range(len(path))] for path in paths]
+        around: Any = [[path[: end + 1] for end in range(len(path))] for path in paths]
+        kernels["module"] = around
         table = _totals(kernels.explode("module"), ["module"])
-        times_s = table["time_s"].to_dict()
+        times_s: dict[Any, float] = table["time_s"].to_dict()
         own_s = kernels["time_s"].groupby(kernels["module"].map(lambda paths: paths[-1])).sum().to_dict()
         table.insert(0, "depth", [len(path) for path in times_s])
         table.insert(3, "share", table["time_s"] / (kernels["time_s"].sum() or 1.0))

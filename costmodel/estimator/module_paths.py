@@ -63,12 +63,9 @@ def _between_scopes(
 def _owners(program: Program, running: Sequence[Step]) -> dict[Step, str]:
     """For each step that reads weights, the module in their names; "" where they are anonymous."""
     stored = set(program.weights)
-    seen: set[Value] = set()
     owners: dict[Step, str] = {}
     for step in running:
-        # A table that every layer reads, such as rotary angles, owns its first reader. Tied layers own both.
-        skipped = set() if step.op in _PRODUCTS else seen
-        weights = [*stored.intersection(step.inputs), *stored_behind(program, step.inputs, stored, skipped)]
+        weights = _weights_of(program, step, stored)
         if names := [weight.name for weight in weights]:
             owners[step] = max(_parent(name.strip("/").replace("/", ".")) for name in names)
     # Exporters rename a linear layer's transposed weight, but its bias keeps the layer's name.
@@ -77,6 +74,21 @@ def _owners(program: Program, running: Sequence[Step]) -> dict[Step, str]:
             if (product := program.producer(value, "MatMul")) and owners.get(product) == "":
                 owners[product] = owner
     return owners
+
+
+def _weights_of(program: Program, step: Step, stored: set[Value]) -> Iterator[Value]:
+    """A table that many steps draw on, such as rotary angles, is no step's own. A tied weight is."""
+    pending = [value for value in step.inputs if value and value.tensor.constant]
+    yield from stored.intersection(pending)
+    if step.op in _PRODUCTS:
+        yield from stored_behind(program, pending, stored, set())
+        return
+    while pending:
+        if program.uses(value := pending.pop()) == 1:
+            if value in stored:
+                yield value
+            elif (source := program.producer(value)) and source.op not in ("Shape", "Size"):
+                pending += filter(None, source.inputs)
 
 
 def _spread(program: Program, owners: dict[Step, str]) -> Iterator[tuple[str, str]]:
@@ -106,7 +118,9 @@ def _spread(program: Program, owners: dict[Step, str]) -> Iterator[tuple[str, st
 def _meeting(owners: Sequence[str]) -> str:
     """The block that holds all the branches, if one ends in it; else the block of the first, the latest."""
     common, parents = _common(owners), [_parent(owner) for owner in owners]
-    return common if common and common in parents else parents[0]
+    # The first layer's skip connection comes from outside the layers, and yet belongs to it.
+    ends_in_a_layer = any(part.isdigit() for part in parents[0].removeprefix(common).split("."))
+    return common if common and common in parents and not ends_in_a_layer else parents[0]
 
 
 def _common(paths: Sequence[str]) -> str:

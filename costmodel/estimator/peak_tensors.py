@@ -17,6 +17,8 @@ class PeakTensor(NamedTuple):
     node: str
     last_reader: str
     device: str
+    #: "activations", or in a training step also "gradients" or "optimizer".
+    kind: str
 
 
 def peak_tensors(estimate: Estimate) -> list[PeakTensor]:
@@ -38,6 +40,7 @@ def peak_tensors(estimate: Estimate) -> list[PeakTensor]:
             makers.get(buffer.name, ""),
             enders.get((buffer.device, buffer.end_s), "") if buffer.end_s < estimate.latency_s else "",
             buffer.device,
+            buffer.kind,
         )
         for buffer in sorted(live, key=lambda buffer: -buffer.bytes)
     ]

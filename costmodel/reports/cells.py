@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from costmodel.common.units import count, printable, seconds, size
+from costmodel.common.units import amount, count, money, printable, seconds, size
 
 _HEADINGS = {
     "macs": "MACs",
@@ -30,6 +30,9 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "_s": seconds,
     "bytes": size,
     "share": "{:.1%}".format,
+    "utilisation": "{:.1%}".format,
+    "load": "{:.0%}".format,
+    "cost_per_hour": money,
     "error": "{:+.1%}".format,
     "speedup": "{:.2f}x".format,
     "macs": count,
@@ -86,11 +89,17 @@ def cell(column: str, value: Any) -> str:
     for ending, spell in _FORMATS.items():
         if column.endswith(ending):
             return spell(value)
-    return str(value) if isinstance(value, int) or value.is_integer() else f"{value:.3g}"
+    return str(value) if isinstance(value, int) or value.is_integer() else amount(value)
 
 
 def _sequence(column: str, items: tuple[Any, ...] | list[Any]) -> str:
     if column.endswith("shapes"):
         return ", ".join("x".join(map(str, shape)) or "scalar" for shape in items)
-    separator = "x" if column == "kernel_shape" else ", " if any(isinstance(i, str) for i in items) else ","
+    separator = (
+        "x"
+        if column in ("kernel_shape", "shape")
+        else ", "
+        if any(isinstance(i, str) for i in items)
+        else ","
+    )
     return printable(separator.join(map(str, items)))

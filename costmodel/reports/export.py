@@ -19,7 +19,7 @@ from costmodel.reports.cells import Grid, flat, grid
 from costmodel.reports.cost_graph import cost_graph_def, dot
 from costmodel.reports.html.page import page, page_libraries
 from costmodel.reports.overviews import Result, kind_named, kind_of, overview_of
-from costmodel.reports.overviews.parts import Fact
+from costmodel.reports.overviews.parts import Breakdown, Fact, Finding
 from costmodel.reports.overviews.sweep import POINTS
 from costmodel.reports.saved import report_json
 from costmodel.reports.timeline import trace
@@ -71,6 +71,9 @@ def markdown(result: Result) -> str:
     blocks = [f"# {_escaped(view.title)}", view.conditions and f"Conditions: {_escaped(view.conditions)}"]
     blocks += [f"**{_escaped(warning)}**" for warning in view.warnings]
     blocks.append("\n".join(map(_markdown_fact, view.facts)))
+    blocks.append(view.command and f"To start it:\n\n    {printable(view.command)}")
+    blocks += [_markdown_breakdown(breakdown) for breakdown in view.breakdowns if breakdown.total]
+    blocks += [_markdown_finding(place, finding) for place, finding in enumerate(view.findings, start=1)]
     blocks += [f"> Note: {_escaped(note)}" for note in view.notes]
     for title, table in (view.problems | view.tables).items():
         # A sweep's table is the result itself, not a digest of it.
@@ -83,9 +86,20 @@ def _markdown_fact(fact: Fact) -> str:
     return f"- **{_escaped(fact.label)}:** {_escaped(fact.value)}{detail}"
 
 
+def _markdown_breakdown(breakdown: Breakdown) -> str:
+    parts = ", ".join(f"{name} {breakdown.spell(breakdown.amounts[name])}" for name in breakdown.shares)
+    return f"**{_escaped(breakdown.title)}** ({breakdown.sum_text}): {_escaped(parts)}"
+
+
+def _markdown_finding(place: int, finding: Finding) -> str:
+    caution = finding.caution and f" ({finding.caution})"
+    rest = f"{caution}. {finding.outcome}{finding.code and f' {finding.code}'}. {finding.why}"
+    return f"{place}. **{_escaped(f'{finding.figure}: {finding.title}')}**{_escaped(rest)}"
+
+
 def _markdown_section(title: str, table: pd.DataFrame, rows: int) -> Iterator[str]:
     if not table.empty:
-        yield f"## {title}"
+        yield f"## {_escaped(title)}"
         yield _markdown_table(grid(table.head(rows)))
     if len(table) > rows:
         yield f"The first {rows} of {len(table):,} rows."
@@ -114,7 +128,7 @@ def spreadsheet(result: Result) -> str:
 def _main_table(result: Result) -> pd.DataFrame:
     if isinstance(result, pd.DataFrame):
         return result
-    table = getattr(result, kind_named(kind_of(result)).table, None)
+    table: pd.DataFrame | None = getattr(result, kind_named(kind_of(result)).table, None)
     if table is None:
         data = result.to_dict()  # type: ignore[attr-defined]
         return pd.DataFrame([{name: v for name, v in data.items() if not isinstance(v, list | dict)}])

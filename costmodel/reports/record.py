@@ -13,12 +13,10 @@ from costmodel.common.units import printable
 class Record(Reported):
     """A result's figures and tables as attributes, without what made them: it cannot simulate again."""
 
-    def __init__(self, kind: str, data: dict[str, Any], text: str) -> None:
+    def __init__(self, kind: str, data: dict[str, Any], text: str, digest: dict[str, Any]) -> None:
         self.kind, self._data, self._text = kind, data, text
-
-    @classmethod
-    def of(cls, kind: str, result: Any) -> Record:
-        return cls(kind, result.to_dict(), str(result))
+        #: What its page shows besides, such as latency over the run.
+        self.digest = digest
 
     def __getattr__(self, name: str) -> Any:
         """A list of rows becomes a DataFrame."""

@@ -19,13 +19,14 @@ from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.kernel_times import TimedKernel
 from costmodel.profiles.profile import Profile
 from costmodel.reports.cells import flat, grid
-from costmodel.reports.overviews import Result, kind_of, overview_of, shown_form
+from costmodel.reports.notebook import to_html
+from costmodel.reports.overviews import Result, charts_of, kind_of, overview_of, shown_form
 from costmodel.reports.record import Record
 from costmodel.reports.text.sweep import sweep_text
 
 #: Raise it when an older reader would misread a new file. Every earlier format must still load.
 FORMAT = 1
-_ENVELOPE = ("format", "report", "costmodel_version", "text")
+_ENVELOPE = ("format", "report", "costmodel_version", "text", "digest")
 _STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 #: pandas would make a value of anything: True of "false", or 1 of 1.5.
 _CELL_TYPES = {"bool": list[bool], "int64": list[int], "Int64": list[int | None]}
@@ -45,7 +46,7 @@ def report_json(result: Result) -> str:
     shown: Any = shown_form(result)
     data = _sweep_dict(shown) if isinstance(shown, pd.DataFrame) else shown.to_dict()
     if isinstance(shown, Record):
-        data = data | {"text": str(shown)}
+        data = data | {"text": str(shown), "digest": shown.digest}
     envelope = {"format": FORMAT, "report": kind_of(result), "costmodel_version": __version__}
     return json.dumps(envelope | data, allow_nan=False, default=str) + "\n"
 
@@ -158,9 +159,8 @@ def _column(name: str, dtype: str, points: list[Mapping[str, Any]]) -> "pd.Serie
 
 
 def _record(data: Mapping[str, Any]) -> Record:
-    return Record(
-        data["report"], {name: v for name, v in data.items() if name not in _ENVELOPE}, data["text"]
-    )
+    own = {name: value for name, value in data.items() if name not in _ENVELOPE}
+    return Record(data["report"], own, data["text"], data.get("digest", {}))
 
 
 _READERS: dict[str, Callable[[Mapping[str, Any]], Result]] = {
@@ -173,7 +173,7 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Result]] = {
 
 def _check_attributes(result: object) -> None:
     """Every value that came from the file must have the type that its field or property declares."""
-    fields = get_type_hints(type(result), localns={"pd": pd})
+    fields = get_type_hints(type(result), localns={"pd": pd, "Estimate": Estimate, "Profile": Profile})
     for name, value in vars(result).items():
         member = getattr(type(result), name, None)
         if isinstance(member, cached_property):
@@ -197,3 +197,6 @@ def _check_that_it_shows(result: Result) -> None:
     view = overview_of(result)
     for table in (view.problems | view.tables).values():
         grid(table)
+    if isinstance(result, Record):
+        to_html(result)
+        charts_of(result)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Container, Iterator
+from itertools import accumulate, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from costmodel.estimator.lowering import HOST
@@ -24,32 +24,46 @@ class Span(NamedTuple):
     end_s: float
     nodes: tuple[str, ...]
     repeats: int
+    #: Of a training step.
+    phase: str = ""
 
 
 def spans(result: Estimate | Profile) -> Iterator[Span]:
     """Every kernel, then the host's time to issue each, where it has a lane of its own."""
     if not isinstance(result, Estimate):
-        yield from map(Span._make, result.kernels[list(Span._fields)].itertuples(index=False))
+        yield from starmap(Span, result.kernels[list(Span._fields[:-1])].itertuples(index=False))
         return
     if jobs := result.rows("timeline"):
-        yield from (Span(job.lane, job.name, job.kind, job.start_s, job.end_s, (), 1) for job in jobs)
+        yield from (
+            Span(job.lane, job.name, job.kind, job.start_s, job.end_s, (), 1, job.kind) for job in jobs
+        )
         return
     for k in result.rows("kernels"):
         # The lane is idle while it waits for the host.
-        yield Span(k.lane, k.name, k.op, min(k.start_s + k.wait_s, k.end_s), k.end_s, k.nodes, k.repeats)
+        yield Span(
+            k.lane, k.name, k.op, min(k.start_s + k.wait_s, k.end_s), k.end_s, k.nodes, k.repeats, k.phase
+        )
     for k in result.rows("kernels"):
         if k.issue_s:
             yield Span(
-                f"{k.lane}:{HOST}", k.name, k.op, k.issued_s - k.issue_s, k.issued_s, k.nodes, k.repeats
+                f"{k.lane}:{HOST}",
+                k.name,
+                k.op,
+                k.issued_s - k.issue_s,
+                k.issued_s,
+                k.nodes,
+                k.repeats,
+                k.phase,
             )
 
 
-def live_bytes(estimate: Estimate) -> dict[str, list[tuple[float, int]]]:
-    """For each device, (time, activation bytes from then on) at every change."""
+def live_bytes(estimate: Estimate, kinds: Container[str] | None = None) -> dict[str, list[tuple[float, int]]]:
+    """For each device, (time, bytes from then on) at every change. The weights are left out."""
     changes: dict[str, Counter[float]] = {device.name: Counter() for device in estimate.rows("memory")}
     for buffer in estimate.rows("buffers"):
-        changes[buffer.device][buffer.start_s] += buffer.bytes
-        changes[buffer.device][buffer.end_s] -= buffer.bytes
+        if kinds is None or buffer.kind in kinds:
+            changes[buffer.device][buffer.start_s] += buffer.bytes
+            changes[buffer.device][buffer.end_s] -= buffer.bytes
     curves = {}
     for device, change in changes.items():
         times_s = sorted(change)

@@ -57,6 +57,21 @@ def test_a_product_after_a_norm_is_not_in_the_norm():
     assert [found[name] for name in ("anonymous", "final", "tied")] == ["body.block", "body.ln_f", "head"]
 
 
+def test_the_first_layer_keeps_its_skip_connection_and_a_shared_table_owns_nothing():
+    graph = Graph()
+    last = graph.op("embed", "Mul", graph.input("x", 8, 64), graph.weight("body.embed.weight", 64))
+    angles = graph.op("cos", "Cos", graph.weight("body.rotary.frequencies", 64))
+    for layer in "01":
+        graph.op(f"mm{layer}", "MatMul", last, graph.weight(f"body.h.{layer}.fc.weight", 64, 64))
+        turned = graph.op(f"turn{layer}", "Mul", f"mm{layer}", graph.op(f"own{layer}", "Identity", angles))
+        last = graph.op(f"skip{layer}", "Add", turned, last)
+    assert [modules(graph)[name] for name in ("turn0", "skip0", "skip1")] == [
+        "body.h.0.fc",
+        "body.h.0",
+        "body.h.1",
+    ]
+
+
 def test_a_node_without_a_scope_lies_in_the_module_around_it():
     graph, names = Graph(), ["/enc/a/Relu", "Tanh_1", "Exp_2", "/enc/b/Relu", "/Abs", "/dec/Relu"]
     last = graph.input("x", 8, 64)

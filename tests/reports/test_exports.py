@@ -14,7 +14,7 @@ EST = costmodel.estimate(awkward_graph(), "l4")
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_json_opens_whole(kind, tmp_path):
-    result = result_of(kind, tmp_path)
+    result = result_of(kind)
     opened = costmodel.read_report(costmodel.write_report(result, tmp_path / "a.json"))
     if kind == "sweep":
         pd.testing.assert_frame_equal(opened, result)
@@ -54,7 +54,7 @@ def test_graphviz_reads_the_dot_file(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_names_stay_text(kind, tmp_path):
-    result = result_of(kind, tmp_path)
+    result = result_of(kind)
     with costmodel.write_report(result, tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
         assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
     from markdown_it import MarkdownIt

@@ -18,6 +18,8 @@ _LARGER_BATCHES = (2, 4, 8, 16, 32, 64)
 #: A batch or a length that is just past a multiple of one of these may spill into one more wave of tiles.
 _ROUND_SIZES = (8, 16, 32, 64, 128)
 _MOST_TRIMMED = 0.15
+#: A GPU widens quantised weights again, so they gain only where reading them takes time.
+_LEAST_MEMORY_BOUND = 0.05
 
 
 def setting_changes(subject: Subject) -> Iterator[Change]:
@@ -57,7 +59,9 @@ def _precisions(subject: Subject) -> Iterator[Change]:
     for dtype in ("int8", "float8"):
         if _has(device, dtype):
             yield Change("8 bits", f"Quantise to {dtype}", {"dtype": dtype}, _narrower, ACCURACY)
-    for dtype in ("int8", "int4"):
+    is_short = estimate.fits is False or estimate.near_memory_limit
+    reads_weights = subject.trial.bound_share("memory") >= _LEAST_MEMORY_BOUND or device.kind != "gpu"
+    for dtype in ("int8", "int4") if is_short or reads_weights else ():
         if estimate.weight_dtype not in (dtype, "int4"):
             text = f"Quantise only the weights, to {dtype}"
             yield Change("weights", text, {"weight_dtype": dtype}, _lighter, ACCURACY)
@@ -104,7 +108,8 @@ def _narrower(before: Trial, after: Trial) -> str:
 def _lighter(before: Trial, after: Trial) -> str:
     old, new = size(before.estimate.weight_bytes), size(after.estimate.weight_bytes)
     memory = percent(before.bound_share("memory"))
-    return f"Memory bounds {memory} of the time, and {old} of weights become {new}."
+    saving = largest_saving(before, after)
+    return f"Memory bounds {memory} of the time, and {old} of weights become {new}. {saving}"
 
 
 def _launches(trial: Trial) -> int:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import pairwise
-from math import ceil
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from costmodel.common.extras import require
@@ -15,14 +13,9 @@ from costmodel.common.units import count, plural, printable, seconds
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.result_rows import NodeRow
 from costmodel.reports.cells import grid
-from costmodel.reports.drawing import heat
+from costmodel.reports.html.folding import Part, Path, boxes_of, fold
 from costmodel.reports.overviews.estimate import nodes_with_shares
 
-#: A part with more children than this has them folded into stretches of the graph's order.
-MOST_BOXES = 36
-#: Up to here, a view shows the children of its children.
-_ROOMY_BOXES = 20
-_STRETCHES = 14
 _DEEPEST_MODULE = 16
 BOX_WIDTH, BOX_HEIGHT = 250, 26
 _POINTS_AN_INCH = 72
@@ -34,68 +27,6 @@ _DETAILS = (
     *("name", "op", "module", "time_s", "share", "bound", "compute_time_s", "memory_time_s", "start_s"),
     *("device", "kernel", "repeats", "macs", "flops", "bytes", "input_shapes", "output_shapes"),
 )
-
-
-@dataclass(eq=False)
-class Part:
-    """One node, a module, or a stretch of a module."""
-
-    path: tuple[str, ...]
-    #: Indices of its nodes, ascending.
-    nodes: list[int]
-    children: list[Part] = field(default_factory=list)
-    is_stretch: bool = False
-
-
-def fold(modules: dict[int, str]) -> Part:
-    """`modules` has each node's dotted module, by its index in the graph's order."""
-    paths = {node: tuple(filter(None, path.split(".", _DEEPEST_MODULE))) for node, path in modules.items()}
-    leaves = [Part(path, [node]) for node, path in paths.items()]
-    if len(leaves) <= _ROOMY_BOXES:
-        return Part((), list(modules), leaves)
-    return _module((), leaves)
-
-
-def boxes_of(part: Part) -> list[Part]:
-    """Its children, opened further while there is room, or while one holds nearly everything."""
-    boxes = part.children
-    while any(box.children for box in boxes):
-        opened = [child for box in boxes for child in box.children or [box]]
-        if len(opened) > _ROOMY_BOXES:
-            main = max(boxes, key=lambda box: len(box.nodes))
-            opened = [box for box in boxes if box is not main] + main.children
-            if len(main.nodes) < 0.8 * len(part.nodes) or len(opened) > MOST_BOXES:
-                break
-        boxes = opened
-    return sorted(boxes, key=lambda box: box.nodes[0])
-
-
-def _module(path: tuple[str, ...], leaves: list[Part]) -> Part:
-    if len(leaves) == 1:
-        return leaves[0]
-    inner: dict[str, list[Part]] = {}
-    children = []
-    for leaf in leaves:
-        if len(leaf.path) > len(path):
-            inner.setdefault(leaf.path[len(path)], []).append(leaf)
-        else:
-            children.append(leaf)
-    children += [_module((*path, name), members) for name, members in inner.items()]
-    if len(children) == 1:
-        return children[0]
-    children.sort(key=lambda child: child.nodes[0])
-    return _holding(path, children, is_stretch=False)
-
-
-def _holding(path: tuple[str, ...], children: Sequence[Part], is_stretch: bool) -> Part:
-    if len(children) == 1:
-        return children[0]
-    nodes = sorted(node for child in children for node in child.nodes)
-    if len(children) > MOST_BOXES:
-        length = max(ceil(len(children) / _STRETCHES), _STRETCHES)
-        starts = range(0, len(children), length)
-        children = [_holding(path, children[start : start + length], is_stretch=True) for start in starts]
-    return Part(path, nodes, list(children), is_stretch)
 
 
 class Layout(NamedTuple):
@@ -161,7 +92,10 @@ class _Graph:
         self._nodes: list[NodeRow] = estimate.rows("nodes")
         self.index = {node.name: index for index, node in enumerate(self._nodes)}
         self.readers: list[list[int]] = [[] for _ in self._nodes]
+        self._sources: list[list[int]] = [[] for _ in self._nodes]
+        self._phases = _phases(estimate)
         for source, target in estimate.edges:
+            self._sources[self.index[target]].append(self.index[source])
             self.readers[self.index[source]].append(self.index[target])
         path = [self.index[name] for name in estimate.critical_path]
         self.critical, self._critical_edges = set(path), set(pairwise(path))
@@ -169,7 +103,8 @@ class _Graph:
 
     def views(self) -> list[dict[str, Any]]:
         """The first is the whole graph. A folded box has the number of its own view."""
-        root = fold({index: self._nodes[index].module for index in self._drawn()})
+        paths = {index: self._path(index) for index in self._drawn()}
+        root = fold(paths, self._sources, [node.time_s for node in self._nodes])
         parts: list[tuple[Part, int | None, str]] = [(root, None, "Whole graph")]
         views = []
         for number, (part, parent, label) in enumerate(parts):  # grows as it goes
@@ -183,6 +118,10 @@ class _Graph:
                     drawn["node"] = box.nodes[0]
             views.append(view | self._totals(part) | {"parent": parent, "label": label})
         return views
+
+    def _path(self, index: int) -> Path:
+        phase, module = self._phases[index], self._nodes[index].module
+        return tuple(filter(None, [phase, *(module * (module != phase)).split(".", _DEEPEST_MODULE)]))
 
     def _drawn(self) -> list[int]:
         """What runs, and the views between. Weights and shape arithmetic would only hide those."""
@@ -201,7 +140,7 @@ class _Graph:
         kept = sorted(critical, key=lambda edge: (not critical[edge], abs(edge[1] - edge[0])))[:_MOST_EDGES]
         edges = tuple(sorted(kept))
         layout = lay_out(len(boxes), edges)
-        times_s = [self._time_s(box.nodes) for box in boxes]
+        times_s = [box.time_s for box in boxes]
         longest_s = max(times_s, default=0.0)
         shared = _common_length([box.path for box in boxes if box.path or part.path])
         return {
@@ -210,7 +149,8 @@ class _Graph:
             "omitted": len(critical) - len(edges),
             "edges": [[path, critical[edge]] for edge, path in zip(edges, layout.paths, strict=True)],
             "boxes": [
-                self._box(box, shared) | {"at": at, "time": seconds(s), "fill": heat(s / (longest_s or 1.0))}
+                self._box(box, shared)
+                | {"at": at, "time": seconds(s), "heat": round(s / (longest_s or 1.0), 3)}
                 for box, at, s in zip(boxes, layout.corners, times_s, strict=True)
             ],
         }
@@ -227,11 +167,18 @@ class _Graph:
 
     def _box(self, box: Part, shared: int) -> dict[str, Any]:
         first, module = self._nodes[box.nodes[0]], ".".join(box.path[shared:])
-        if box.is_stretch:
-            ends = (box.children[0], box.children[-1])
-            label, aside = " to ".join(self._end_name(box, end, i) for i, end in enumerate(ends)), module
+        phase = self._phases[box.nodes[0]] * (not shared and len(box.path) > 1)
+        module = module.removeprefix(f"{phase}.")
+        if box.is_stretch and not _submodules(box):
+            label, aside = (
+                plural(len(box.nodes), "node"),
+                ", ".join(op for op, _ in self._by_op(box.nodes)[:3]),
+            )
+        elif box.is_stretch:
+            names = _submodules(box)
+            label, aside = " to ".join(dict.fromkeys([names[0], names[-1]])), module
         elif box.children:
-            label, aside = module or box.path[-1], ""
+            label, aside = module or box.path[-1], phase
             if label.isdigit():
                 label = ".".join(box.path[-2:])
         else:
@@ -243,19 +190,9 @@ class _Graph:
             "inaccurate": any(self._nodes[node].inaccurate for node in box.nodes),
         }
 
-    def _end_name(self, stretch: Part, end: Part, is_last: int) -> str:
-        """A stretch is named by its first and last modules or nodes."""
-        while end.is_stretch:
-            end = end.children[-is_last]
-        inner = end.path[len(stretch.path) :]
-        return inner[0] if inner else _short(self._nodes[end.nodes[-is_last]].name)
-
     def _totals(self, part: Part) -> dict[str, Any]:
         nodes = [self._nodes[index] for index in part.nodes]
-        by_op: dict[str, float] = defaultdict(float)
-        for node in nodes:
-            by_op[node.op] += node.time_s
-        time_s, slowest = self._time_s(part.nodes), sorted(part.nodes, key=lambda i: -self._nodes[i].time_s)
+        time_s, slowest = part.time_s, sorted(part.nodes, key=lambda i: -self._nodes[i].time_s)
         marked = sum(node.inaccurate for node in nodes)
         facts = {
             "module": printable(".".join(part.path)),
@@ -263,15 +200,37 @@ class _Graph:
             "holds": plural(len(nodes), "drawn node") + f", {marked:,} inaccurate" * bool(marked),
             "MACs": count(sum(node.macs for node in nodes)),
         }
-        ranked = sorted(by_op.items(), key=lambda item: -item[1])[:_TOP_OPERATORS]
+        ranked = self._by_op(part.nodes)[:_TOP_OPERATORS]
         return {
             "facts": [fact for fact in facts.items() if fact[1]],
-            "operators": [[printable(op), seconds(s), round(s / time_s, 3)] for op, s in ranked if s],
+            "operators": [[op, seconds(s), round(s / time_s, 3)] for op, s in ranked if s],
             "slowest": [index for index in slowest[:5] if self._nodes[index].time_s],
         }
 
-    def _time_s(self, nodes: Iterable[int]) -> float:
-        return sum(self._nodes[index].time_s for index in nodes)
+    def _by_op(self, nodes: Iterable[int]) -> list[tuple[str, float]]:
+        times_s: dict[str, float] = defaultdict(float)
+        for index in nodes:
+            times_s[printable(self._nodes[index].op)] += self._nodes[index].time_s
+        return sorted(times_s.items(), key=lambda item: -item[1])
+
+
+def _phases(estimate: Estimate) -> list[str]:
+    """For each node of a training step, its pass. One without a kernel goes with the node after it."""
+    nodes = estimate.rows("nodes")
+    if not estimate.training:
+        return [""] * len(nodes)
+    of_kernel = {k.name: k.phase.replace("recompute", "backward") for k in estimate.rows("kernels")}
+    phases = accumulate(reversed(nodes), lambda after, n: of_kernel.get(n.kernel, after), initial="optimizer")
+    return list(phases)[:0:-1]
+
+
+def _submodules(stretch: Part) -> list[str]:
+    depth = len(stretch.path)
+    return [
+        name
+        for child in stretch.children
+        for name in (child.path[depth : depth + 1] or (_submodules(child) if child.is_stretch else ()))
+    ]
 
 
 def _common_length(paths: list[tuple[str, ...]]) -> int:

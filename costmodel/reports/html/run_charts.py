@@ -1,33 +1,37 @@
-"""Charts of one run: its schedule, its roofline and its memory."""
+"""Charts of one run: its schedule and its roofline, beside its modules and its memory."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from math import sqrt
 
-from costmodel.common.units import count, percent, plural, seconds, size
+from costmodel.common.units import count, percent, plural, seconds
 from costmodel.estimator.kernel_tables import UNKNOWN_OP
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.spec import Device
 from costmodel.profiles.profile import Profile
 from costmodel.reports.drawing import (
+    DASHES,
+    EDGE,
     INK,
+    MOST_MARKS,
     OTHER,
-    SERIES,
     Chart,
     Colours,
     Json,
-    axis,
+    colours_of,
     hover,
     layout,
     log_axis,
+    name_axis,
     plain,
     time_axis,
 )
-from costmodel.reports.timeline import Span, live_bytes, spans
+from costmodel.reports.html.flame_graph import flame_graph
+from costmodel.reports.html.memory_charts import memory_charts
+from costmodel.reports.timeline import Span, spans
 
-#: Of bars in a lane, or points in a curve: more than a screen has pixels for.
-_MOST_MARKS = 1500
-_DASHES = ("solid", "dash", "dot", "dashdot")
+_LEFT_OUT = "more micro-batches like these"
+_COMPUTING = ("forward", "backward", "recompute", "optimizer")
 
 
 def run_charts(result: Estimate | Profile) -> Iterator[Chart]:
@@ -35,9 +39,10 @@ def run_charts(result: Estimate | Profile) -> Iterator[Chart]:
         return
     colours = Colours(result.by_op()["time_s"].to_dict())
     yield _schedule(result, colours)
+    yield from flame_graph(result)
+    if isinstance(result, Estimate):
+        yield from memory_charts(result)
     yield from _roofline(result, colours)
-    if isinstance(result, Estimate) and result.rows("buffers"):
-        yield _memory(result)
 
 
 def _schedule(result: Estimate | Profile, colours: Colours) -> Chart:
@@ -46,35 +51,45 @@ def _schedule(result: Estimate | Profile, colours: Colours) -> Chart:
         lanes.setdefault(span.lane, []).append(span._replace(op=span.op or UNKNOWN_OP))
     length_s = max(span.end_s for lane in lanes.values() for span in lane) or 1.0
     bars = [(row, span) for row, lane in enumerate(lanes.values()) for span in _merged(lane, length_s)]
+    is_training = isinstance(result, Estimate) and result.training is not None
+    series = [_phase(span) if is_training else colours.series(span.op) for _, span in bars]
     traces = [
         {
             "type": "bar",
             "orientation": "h",
-            "name": plain(series),
+            "name": plain(name),
             "y": [row for row, _ in own],
             "base": [span.start_s for _, span in own],
             "x": [span.end_s - span.start_s for _, span in own],
             "width": 0.7,
-            "marker": {"color": colour},
+            "marker": {"color": EDGE if name == _LEFT_OUT else colour, "line": {"width": 0}},
             "hoverinfo": "text",
             "hovertext": [
                 hover(span.name, f"{span.op}, {seconds(span.end_s - span.start_s)}") for _, span in own
             ],
+            "picks": [(span.name, span.nodes) for _, span in own],
         }
-        for series, colour in colours.by_series.items()
-        if (own := [(row, span) for row, span in bars if colours.series(span.op) == series])
+        for name, colour in (colours_of(series) if is_training else colours.by_series).items()
+        if (own := [bar for bar, its in zip(bars, series, strict=True) if its == name])
     ]
-    rows = axis("", tickvals=list(range(len(lanes))), ticktext=list(map(plain, lanes)), autorange="reversed")
-    rows |= {"showgrid": False, "fixedrange": True, "ticklabelstandoff": 6}
-    times = time_axis("time", range=[0, length_s])
-    figure = layout(times, rows, height=100 + 44 * len(lanes), barmode="overlay")
-    return Chart("Schedule", _schedule_caption(result), traces, figure, wide=True)
+    times = time_axis("", range=[0, length_s])
+    height = 70 + (40 if len(lanes) < 5 else 22) * len(lanes)
+    figure = layout(times, name_axis(list(lanes)), height, barmode="overlay")
+    return Chart("Timeline", _schedule_caption(result), traces, figure, wide=True)
+
+
+def _phase(span: Span) -> str:
+    if span.phase == "steady":
+        return _LEFT_OUT
+    return span.phase if span.phase in _COMPUTING else "communication"
 
 
 def _schedule_caption(result: Estimate | Profile) -> str:
     zoom = "Drag to zoom, and double-click to go back."
     if not isinstance(result, Estimate):
         return f"Where the source gives no start times, the kernels stand end to end. {zoom}"
+    if result.rows("timeline"):
+        return f"One device of each stage, with the streams that it communicates on. A gap is idle. {zoom}"
     busy = ", ".join(f"{lane.name} {percent(lane.utilisation)}" for lane in result.rows("lanes"))
     host = " A host lane shows the time to issue each kernel." * any(
         k.issue_s for k in result.rows("kernels")
@@ -84,17 +99,18 @@ def _schedule_caption(result: Estimate | Profile) -> str:
 
 def _merged(lane: Sequence[Span], length_s: float) -> Iterator[Span]:
     """In a crowded lane, short neighbours become one bar, coloured as the longest of them."""
-    slot_s = length_s / _MOST_MARKS
+    slot_s = length_s / MOST_MARKS
 
     def slot(span: Span) -> object:
-        is_short = len(lane) > _MOST_MARKS and span.end_s - span.start_s < slot_s
+        is_short = len(lane) > MOST_MARKS and span.end_s - span.start_s < slot_s
         return span.start_s // slot_s if is_short else span
 
     for _, group in groupby(sorted(lane, key=lambda span: span.start_s), key=slot):
         members = list(group)
         longest = max(members, key=lambda span: span.end_s - span.start_s)
         name = longest.name + f" and {len(members) - 1} more" * (len(members) > 1)
-        yield longest._replace(name=name, start_s=members[0].start_s, end_s=members[-1].end_s)
+        nodes = tuple(node for span in members for node in span.nodes)
+        yield longest._replace(name=name, start_s=members[0].start_s, end_s=members[-1].end_s, nodes=nodes)
 
 
 def _roofline(result: Estimate | Profile, colours: Colours) -> Iterator[Chart]:
@@ -103,9 +119,9 @@ def _roofline(result: Estimate | Profile, colours: Colours) -> Iterator[Chart]:
     if kernels.empty:
         return
     alike = kernels.groupby(["op", "flops", "bytes", "device"], as_index=False).agg(
-        name=("name", "first"), kernels=("name", "size"), time_s=("time_s", "sum")
+        name=("name", "first"), kernels=("name", "size"), time_s=("time_s", "sum"), nodes=("nodes", list)
     )
-    points = alike.nlargest(_MOST_MARKS, "time_s").to_dict("records")
+    points = alike.nlargest(MOST_MARKS, "time_s").to_dict("records")
     longest_s = points[0]["time_s"]
     for point in points:
         point["x"], point["y"] = (
@@ -122,6 +138,7 @@ def _roofline(result: Estimate | Profile, colours: Colours) -> Iterator[Chart]:
             "marker": {
                 "color": colour,
                 "opacity": 0.75,
+                "line": {"width": 0},
                 "size": [6 + 20 * sqrt(p["time_s"] / longest_s) for p in own],
             },
             "hoverinfo": "text",
@@ -133,6 +150,7 @@ def _roofline(result: Estimate | Profile, colours: Colours) -> Iterator[Chart]:
                 )
                 for p in own
             ],
+            "picks": [(f"{p['op']} like {p['name']}", chain.from_iterable(p["nodes"])) for p in own],
         }
         for series, colour in colours.by_series.items()
         if (own := [p for p in points if colours.series(p["op"] or OTHER) == series])
@@ -145,7 +163,7 @@ def _roofline(result: Estimate | Profile, colours: Colours) -> Iterator[Chart]:
             " A roof is the spec's bandwidth and peak; data that stays in cache can lie above its slope."
         )
     x_axis = log_axis("FLOPs a byte", tickformat=",~g")
-    yield Chart("Roofline", caption, traces, layout(x_axis, log_axis("achieved FLOP/s"), height=400))
+    yield Chart("Roofline", caption, traces, layout(x_axis, log_axis("achieved FLOP/s"), height=380))
 
 
 def _roofs(estimate: Estimate, least: float, most: float) -> Iterator[Json]:
@@ -168,53 +186,8 @@ def _roofs(estimate: Estimate, least: float, most: float) -> Iterator[Json]:
                 "name": plain(label),
                 "x": xs,
                 "y": [min(rate, x * bandwidth) for x in xs],
-                "line": {"color": INK, "width": 1.5, "dash": _DASHES[drawn % len(_DASHES)]},
+                "line": {"color": INK, "width": 1.5, "dash": DASHES[drawn % len(DASHES)]},
                 "hoverinfo": "text",
                 "hovertext": hover(label, f"{count(rate)} FLOP/s, {count(bandwidth)} B/s"),
             }
             drawn += 1
-
-
-def _memory(estimate: Estimate) -> Chart:
-    devices, curves = estimate.rows("memory"), live_bytes(estimate)
-    largest = max(device.activation_bytes for device in devices)
-    power = min(max(largest.bit_length() - 1, 0) // 10, 4)
-    unit, scale = ("B", "KiB", "MiB", "GiB", "TiB")[power], 1024**power
-    traces: list[Json] = []
-    for index, device in enumerate(devices):
-        curve = _thinned(curves[device.name])
-        traces.append(
-            {
-                "type": "scatter",
-                "mode": "lines",
-                "name": plain(device.name),
-                "x": [time_s for time_s, _ in curve],
-                "y": [held / scale for _, held in curve],
-                "line": {"shape": "hv", "width": 1.2, "color": SERIES[index % len(SERIES)]},
-                "fill": "tozeroy",
-                "fillcolor": SERIES[index % len(SERIES)] + "26",
-                "hoverinfo": "text",
-                "hovertext": [f"{size(held)} at {seconds(time_s)}" for time_s, held in curve],
-            }
-        )
-    peaks = [
-        {"x": d.peak_s, "y": d.activation_bytes / scale, "text": f"peak {size(d.activation_bytes)}"}
-        | {"ax": 50 if d.peak_s < estimate.latency_s / 2 else -50, "ay": -16, "arrowwidth": 1}
-        for d in devices
-        if d.activation_bytes
-    ]
-    heights = axis(f"live activations ({unit})", range=[0, 1.15 * (largest / scale or 1)])
-    times = time_axis("time", range=[0, estimate.latency_s])
-    figure = layout(times, heights, height=400, annotations=peaks, showlegend=len(devices) > 1)
-    caption = f"Activations only: {size(estimate.weight_bytes)} of weights stay in memory throughout."
-    return Chart("Memory over time", caption, traces, figure)
-
-
-def _thinned(curve: list[tuple[float, int]]) -> list[tuple[float, int]]:
-    """A long curve keeps the highest and the lowest point of each stretch."""
-    if len(curve) <= _MOST_MARKS:
-        return curve
-    length = 2 * len(curve) // _MOST_MARKS
-    stretches = [curve[start : start + length] for start in range(0, len(curve), length)]
-    extremes = {pick(points, key=lambda point: point[1]) for points in stretches for pick in (min, max)}
-    return sorted({curve[0], *extremes, curve[-1]})

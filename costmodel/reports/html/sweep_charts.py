@@ -1,12 +1,25 @@
 """Charts of a sweep: latency, throughput, memory and cost, against the batch or another swept size."""
 
 from collections.abc import Iterator
-from math import ceil, floor, inf, log10
+from itertools import product
 
 import pandas as pd
 
 from costmodel.reports.cells import cell, heading, is_numeric
-from costmodel.reports.drawing import SERIES, Chart, Json, axis, hover, layout, log_axis, plain, time_axis
+from costmodel.reports.drawing import (
+    CARD,
+    DASHES,
+    SERIES,
+    Chart,
+    Json,
+    axis,
+    hover,
+    layout,
+    log_axis,
+    plain,
+    round_values,
+    time_axis,
+)
 from costmodel.reports.text.sweep import column_is, does_not_fit, is_inaccurate, point_name, settings, varied
 
 #: A column's title, and the suffix of its ticks.
@@ -16,7 +29,6 @@ _FIGURES = {
     "peak_memory_bytes": ("Peak memory", "B"),
     "cost_per_million": ("Cost a million", ""),
 }
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 
 
 def sweep_charts(table: pd.DataFrame) -> Iterator[Chart]:
@@ -24,33 +36,24 @@ def sweep_charts(table: pd.DataFrame) -> Iterator[Chart]:
     sizes = [
         key for key in keys if key in settings(table) and is_numeric(table[key]) and table[key].gt(0).all()
     ]
-    size = next((key for key in sizes if "batch" in str(key).lower()), sizes[0] if sizes else None)
-    for column, (title, suffix) in _FIGURES.items():
+    # Latency is drawn against each size, and the other figures against the batch or else the first.
+    ranked = sorted(sizes, key=lambda key: "batch" not in str(key).lower()) or [""]
+    for column, size in dict.fromkeys([*product(["latency_s"], ranked), *product(_FIGURES, ranked[:1])]):
+        title, suffix = _FIGURES[column]
         points = table[table[column].notna()] if column in table else table.head(0)
         if points.empty:
             continue
-        values = points[column].astype(float)
         ticks = {"tickformat": "~g"} if column == "cost_per_million" else {}
-        if size is None:
+        if not size:
             yield _bars(points, column, keys, title, time_axis("") | {"ticksuffix": suffix} | ticks)
             continue
-        y_axis = log_axis(title.lower(), suffix, tickvals=_round_values(values), **ticks)
+        y_axis = log_axis(title.lower(), suffix, tickvals=round_values(points[column].astype(float)), **ticks)
         x_axis = log_axis(
-            heading(size), tickformat="d", tickvals=sorted(map(float, points[size].unique()))[:24]
+            heading(size), tickformat="~g", tickvals=sorted(map(float, points[size].unique()))[:24]
         )
         traces = list(_lines(table, column, size, [key for key in keys if key != size]))
         figure = layout(x_axis, y_axis, height=420, showlegend=len(traces) > 1)
         yield Chart(f"{title} against {heading(size)}", _caption(points, "point"), traces, figure)
-
-
-def _round_values(values: pd.Series) -> list[float]:
-    """Ticks for a log axis. Plotly's own leave the unit off all but the powers of ten."""
-    drawn = [value for value in values if 0 < value < inf] or [1]
-    low, high = log10(min(drawn)), log10(max(drawn))
-    if high - low < 0.7:
-        return sorted({float(f"{10 ** (low + (high - low) * part / 4):.3g}") for part in range(5)})
-    steps = (1,) if high - low > 2 else (1, 2, 5)
-    return [step * 10.0**power for power in range(floor(low), ceil(high) + 1) for step in steps]
 
 
 def _caption(points: pd.DataFrame, mark: str) -> str:
@@ -66,6 +69,11 @@ def _caption(points: pd.DataFrame, mark: str) -> str:
 
 def _is_hollow(points: pd.DataFrame) -> "pd.Series[bool]":
     return does_not_fit(points) | column_is(points, "can_run", False)
+
+
+def symbols(points: pd.DataFrame) -> list[str]:
+    marks = zip(is_inaccurate(points), _is_hollow(points), strict=True)
+    return [("diamond" if unsure else "circle") + "-open" * large for unsure, large in marks]
 
 
 def _hovers(points: pd.DataFrame, column: str, keys: list[str]) -> list[str]:
@@ -87,7 +95,6 @@ def _lines(table: pd.DataFrame, column: str, size: str, others: list[str]) -> It
     hue_order, style_order = list(dict.fromkeys(hues)), list(dict.fromkeys(styles))
     for (hue, style), line in table.groupby([pd.Index(hues), pd.Index(styles)], sort=False):
         points = line[line[column].notna()].sort_values(size)
-        marks = zip(is_inaccurate(points), _is_hollow(points), strict=True)
         yield {
             "type": "scatter",
             "mode": "lines+markers",
@@ -96,12 +103,12 @@ def _lines(table: pd.DataFrame, column: str, size: str, others: list[str]) -> It
             "y": points[column].astype(float).tolist(),
             "line": {
                 "color": SERIES[hue_order.index(str(hue)) % len(SERIES)],
-                "dash": _DASHES[style_order.index(str(style)) % len(_DASHES)],
+                "dash": DASHES[style_order.index(str(style)) % len(DASHES)],
                 "width": 1.8,
             },
             "marker": {
                 "size": 8,
-                "symbol": [("diamond" if unsure else "circle") + "-open" * large for unsure, large in marks],
+                "symbol": symbols(points),
             },
             "hoverinfo": "text",
             "hovertext": _hovers(points, column, [*others, size]),
@@ -116,7 +123,7 @@ def _bars(points: pd.DataFrame, column: str, keys: list[str], title: str, x_axis
         "y": rows,
         "x": points[column].astype(float).tolist(),
         "marker": {
-            "color": ["white" if large else SERIES[0] for large in _is_hollow(points)],
+            "color": [CARD if large else SERIES[0] for large in _is_hollow(points)],
             "line": {"color": SERIES[0], "width": 1},
             "pattern": {"shape": ["/" * unsure for unsure in is_inaccurate(points)]},
         },

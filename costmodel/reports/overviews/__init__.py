@@ -8,6 +8,7 @@ import pandas as pd
 
 from costmodel.common.errors import OptionError
 from costmodel.common.rendering import Reported
+from costmodel.reports.drawing import Chart
 from costmodel.reports.overviews.parts import Overview
 from costmodel.reports.record import Record
 
@@ -26,6 +27,8 @@ class Kind(NamedTuple):
     table: str = "table"
     #: Those functions take the result itself, which a saved report restores. Otherwise they take a Record.
     restored: bool = False
+    #: A function of `reports.digests`, which gives a Record what its `to_dict()` lacks.
+    digest: str = ""
 
 
 #: By the name that a saved report has under "report".
@@ -37,7 +40,29 @@ KINDS = {
     ),
     "sweep": Kind("DataFrame", "sweep:sweep_overview", "sweep_charts:sweep_charts", restored=True),
     "advice": Kind("Advice", "advice:advice_overview"),
-    "training_plan": Kind("TrainingPlan", "training_plan:training_plan_overview"),
+    "training_plan": Kind(
+        "TrainingPlan",
+        "training_plan:training_plan_overview",
+        "plan_charts:training_charts",
+        digest="of_training_plan",
+    ),
+    "simulation": Kind(
+        "Simulation", "serving:simulation_overview", "load_charts:load_charts", digest="of_simulation"
+    ),
+    "ensemble_simulation": Kind(
+        "EnsembleSimulation", "serving:ensemble_overview", "load_charts:load_charts", digest="of_ensemble"
+    ),
+    "plan": Kind("Plan", "serving:plan_overview", "plan_charts:triton_charts"),
+    "llm_estimate": Kind(
+        "LlmEstimate", "llm:generation_overview", "part_charts:generation_charts", digest="of_generation"
+    ),
+    "llm_simulation": Kind(
+        "LlmSimulation", "llm:simulation_overview", "load_charts:load_charts", digest="of_llm_simulation"
+    ),
+    "llm_plan": Kind("LlmPlan", "llm:plan_overview", "plan_charts:llm_charts"),
+    "pipeline_estimate": Kind(
+        "PipelineEstimate", "pipeline:pipeline_overview", "part_charts:operator_charts", digest="of_pipeline"
+    ),
     "budget": Kind("Budget", "changes:budget_overview"),
 }
 _PLAIN = Kind("", "plain:plain_overview")
@@ -67,7 +92,14 @@ def shown_form(result: Result) -> Result:
     name = kind_of(result)
     if isinstance(result, pd.DataFrame | Record) or kind_named(name).restored:
         return result
-    return Record.of(name, result)
+    digest = kind_named(name).digest
+    more = resolve_name(f"costmodel.reports.digests:{digest}")(result) if digest else {}
+    return Record(name, result.to_dict(), str(result), more)  # type: ignore[attr-defined]
+
+
+def charts_of(result: Result) -> list[Chart]:
+    home = kind_named(kind_of(result)).charts
+    return list(resolve_name(f"costmodel.reports.html.{home}")(shown_form(result))) if home else []
 
 
 def overview_of(result: Result) -> Overview:

@@ -1,32 +1,37 @@
 """What a report says about Advice."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from costmodel.common.units import plural, seconds, size
+from costmodel.common.units import percent, plural, seconds, size
 from costmodel.planning.advice.changes import ACCURACY, OTHER_JOB, RETRAIN
-from costmodel.reports.overviews.parts import Fact, Overview
+from costmodel.reports.overviews.parts import Fact, Finding, Overview
 from costmodel.reports.record import Record
 from costmodel.reports.text.advice import changed_options
 
-CHANGES = "Changes"
-_COLUMNS = ["change", "speedup", "latency_s", "peak_memory_bytes", "caution", "why", "options"]
-
 
 def advice_overview(advice: Record) -> Overview:
-    table = advice.table.reindex(columns=[*_COLUMNS, "fits", "inaccurate_share"])
-    table["options"] = [changed_options(advice.options, options) for options in table["options"]]
-    telling = {"fits": table["fits"].eq(False).any() or advice.fits is False}
-    telling["inaccurate_share"] = table["inaccurate_share"].gt(0).any()
     tensors = advice.to_dict()["peak_tensors"]
     return Overview(
         title=f"Advice for {advice.name} on {advice.device_name}",
         conditions=advice.conditions,
         warnings=advice.warnings,
         facts=list(_facts(advice)),
+        findings=[_finding(advice, row) for row in advice.to_dict()["table"]],
         notes=advice.notes,
-        tables={CHANGES: table.drop(columns=[name for name, shown in telling.items() if not shown])}
-        | ({"At the memory peak": advice.peak_tensors.drop(columns="device")} if tensors else {}),
+        tables={"At the memory peak": advice.peak_tensors.drop(columns=["device", "kind"], errors="ignore")}
+        if tensors
+        else {},
     )
+
+
+def _finding(advice: Record, row: dict[str, Any]) -> Finding:
+    fit = ", does not fit" * (row["fits"] is False) + ", fits" * bool(row["fits"] and not advice.fits)
+    doubt = f", {percent(row['inaccurate_share'])} inaccurate" * bool(row["inaccurate_share"])
+    code = changed_options(advice.options, row["options"], ", ")
+    outcome = f"{seconds(row['latency_s'])}, {size(row['peak_memory_bytes'])}{fit}{doubt}{code and ', with'}"
+    figure = f"{row['speedup']:.2f}x"
+    return Finding(figure, row["speedup"] - 1, row["change"], row["caution"], outcome, code, row["why"])
 
 
 def _facts(advice: Record) -> Iterator[Fact]:

@@ -1,6 +1,11 @@
 """What a report says about a TrainingPlan."""
 
-from costmodel.reports.overviews.parts import Fact, Overview
+from collections.abc import Iterator
+
+from costmodel.common.units import count, percent, seconds, size
+from costmodel.estimator.training import MEMORY_KINDS, PHASES
+from costmodel.planning.layouts.choices import SPLIT
+from costmodel.reports.overviews.parts import Breakdown, Fact, Overview, inaccuracy, likely
 from costmodel.reports.record import Record
 from costmodel.reports.text import training_plan as text
 
@@ -14,7 +19,15 @@ def training_plan_overview(record: Record) -> Overview:
         title=text.title(plan),
         conditions=plan["conditions"],
         warnings=text.warnings(plan),
-        facts=[Fact(*fact) for fact in text.facts(plan)],
+        facts=list(_facts(plan)),
+        breakdowns=[
+            breakdown
+            for row in best[:1]
+            for breakdown in (
+                Breakdown("The fastest step", phases_of(row), seconds),
+                Breakdown("Its fullest device", kinds_of(row), size, record.digest["capacity_bytes"]),
+            )
+        ],
         notes=plan["notes"],
         tables={LAYOUTS: text.layouts(best), "Splits that are rejected": text.rejections(excluded)},
         details={
@@ -22,3 +35,25 @@ def training_plan_overview(record: Record) -> Overview:
             "Every layout that is rejected": text.rejections(plan["rejected"]),
         },
     )
+
+
+def phases_of(row: text.Data) -> dict[str, float]:
+    return {phase: row[f"{phase}_s"] for phase in PHASES}
+
+
+def kinds_of(row: text.Data) -> dict[str, int]:
+    slack = {"slack": row["reserved_memory_bytes"] - row["peak_memory_bytes"]}
+    return {kind: row[f"{kind}_bytes"] for kind in MEMORY_KINDS} | slack
+
+
+def _facts(plan: text.Data) -> Iterator[Fact]:
+    for row in plan["table"][:1]:
+        split = ", ".join(f"{name} {row[name]}" for name in SPLIT if row[name] > 1)
+        unit = "tokens" if "tokens_per_s" in row else "samples"
+        yield Fact("Fastest", split or "one device", text.spelt({**row, **dict.fromkeys(SPLIT)}))
+        yield Fact("One step", seconds(row["latency_s"]), likely(plan["interval_s"]))
+        yield Fact("MFU", percent(row["mfu"]), f"{count(row[f'{unit}_per_s'])} {unit} a second")
+        near = row["near_memory_limit"]
+        yield Fact("Peak memory", size(row["peak_memory_bytes"]), "ONLY JUST fits" if near else "fits", near)
+        yield from inaccuracy(row["inaccurate_share"], "of the time")
+    yield from (Fact(*fact) for fact in text.facts(plan) if fact[0] in ("Nearest", "Run", "Tried"))

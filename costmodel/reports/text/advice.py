@@ -33,12 +33,12 @@ def warning_lines(estimate: Estimate) -> str:
     return "\n".join(map(printable, warnings(estimate)))
 
 
-def changed_options(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+def changed_options(before: Mapping[str, Any], after: Mapping[str, Any], joint: str = " ") -> str:
     """As keyword arguments. Empty where a list of nodes makes them too long to read."""
     changed = [(name, value) for name, value in after.items() if repr(before.get(name)) != repr(value)]
     if any(isinstance(names, list) for names in dict(changed).get("edits", {}).values()):
         return ""
-    return " ".join(f"{name}={value!r}" for name, value in changed)
+    return joint.join(f"{name}={value!r}" for name, value in changed)
 
 
 def _row(advice: Advice, row: AdviceRow) -> Iterator[str]:

@@ -89,9 +89,8 @@ def training_rate(estimate: Estimate) -> str:
 
 
 def _layout(estimate: Estimate) -> str | None:
-    return estimate.parallel and ", ".join(
-        f"{name}={value}" for name, value in estimate.parallel.chosen().items()
-    )
+    chosen = estimate.parallel.chosen() if estimate.parallel else {}
+    return ", ".join(f"{name}={value}" for name, value in chosen.items())
 
 
 def _launching(estimate: Estimate) -> str | None:

@@ -87,7 +87,7 @@ def plan(
     specs = _specs(devices)
     price_of = {} if prices is None else hourly_prices(prices, {spec.name: spec for spec in specs})
     checked_graphs: dict[int | PathLike, CheckedGraph] = {}
-    candidates = []
+    candidates: list[Candidate] = []
     for spec in specs:
         # A model's folder may hold a file for each compute capability.
         source, base = graph_and_config(graph, config, spec)
@@ -161,10 +161,18 @@ class Plan(Reported):
             for name, reasons in candidate.simulation.inaccurate_nodes.items()
         }
         notes = [*self._precision_notes(), *self._candidates[0].requirements]
-        notes += [note for candidate in self._candidates for note in candidate.notes]
+        notes += self._candidates_notes()
         if unpriced := [row.device for row in self.rows if row.meets and math.isnan(row.cost_per_hour)]:
             notes += [f"No price is given for {', '.join(unpriced)}: ranked last."] * by_cost
         self.notes = list(dict.fromkeys(notes))
+
+    def _candidates_notes(self) -> Iterator[str]:
+        """One that holds for only some devices says which."""
+        simulated = [candidate for candidate in self._candidates if candidate.simulation]
+        for note in (note for candidate in simulated for note in candidate.notes):
+            holders = [candidate.row.device for candidate in simulated if note in candidate.notes]
+            is_clear = len(holders) == len(simulated) or holders[0] in note
+            yield note if is_clear else f"{', '.join(holders)}: {note}"
 
     def _precision_notes(self) -> list[str]:
         """Where the search chose a precision, what it takes to do without."""
@@ -287,7 +295,9 @@ def _candidates(
             if search.least_devices() < fewest or fewest == math.inf:
                 candidate = _candidate(latency, search, base, given, goal, price)
                 fewest = min(fewest, candidate.row.devices or 0) if candidate.row.meets else fewest
-                yield candidate._replace(row=candidate.row._replace(**dict(zip(SEARCHED, way, strict=True))))
+                yield candidate._replace(
+                    row=candidate.row._replace(runtime=way[0], dtype=way[1], threads=way[2])
+                )
         except DeviceError as refusal:
             yield Candidate(
                 PlanRow(latency.device.name, problem=str(refusal), dtype=latency.options.get("dtype"))

@@ -1,57 +1,57 @@
-// Draws one view of the folded graph at a time. Returns a function that finds and selects a node.
+// Draws one view of the folded graph at a time. The canvas is as tall as the drawing, so only the page scrolls.
 
 const MARGIN = 18;
 const ZOOM_STEP = 1.25;
-const READABLE_SCALE = 0.78;
+const READABLE_SCALE = 0.62;
 
 function costGraph(graph) {
   const [width, height] = graph.box;
   const canvas = byId("canvas");
   const picture = canvas.querySelector("svg");
-  const details = detailsPanel(graph, reveal, open);
+  const details = detailsPanel(graph, goTo, open);
   const homes = new Map(graph.views.flatMap((view, number) => view.boxes.map((box) => [box.node, number])));
+  const nodesOf = (box) => (box.view === undefined ? [box.node] : graph.views[box.view].boxes.flatMap(nodesOf));
+  const lineage = (number) => (number === null ? [] : [...lineage(graph.views[number].parent), number]);
   let shown = 0;
   let scale = 1;
+  let elements = [];
 
   const extent = () => graph.views[shown].size.map((length) => length + 2 * MARGIN);
-  const fitting = () => Math.min(canvas.offsetWidth / extent()[0], canvas.offsetHeight / extent()[1], 1.1) * 0.995;
+  const fitting = () => Math.min((canvas.clientWidth - 1) / extent()[0], 1);
 
-  // The point (x, y) of the canvas stays over the same point of the graph.
-  function zoomTo(next, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
-    const [before, frame] = [picture.getBoundingClientRect(), canvas.getBoundingClientRect()];
-    const [graphX, graphY] = [(frame.left + x - before.left) / scale, (frame.top + y - before.top) / scale];
-    scale = Math.min(Math.max(next, 0.05), 4);
+  function zoomTo(next) {
+    const middle = (canvas.scrollLeft + canvas.clientWidth / 2) / canvas.scrollWidth;
+    scale = Math.min(Math.max(next, 0.05), 3);
     filled(picture, { width: extent()[0] * scale, height: extent()[1] * scale });
-    canvas.scrollTo(graphX * scale - x, graphY * scale - y);
-  }
-
-  function select(element) {
-    picture.querySelector(".selected")?.classList.remove("selected");
-    element?.classList.add("selected");
+    canvas.scrollLeft = middle * canvas.scrollWidth - canvas.clientWidth / 2;
   }
 
   function drawBox(box) {
     const folded = box.view !== undefined;
-    const press = (event) => {
-      if (folded && event.key && element.classList.contains("selected")) return open(box.view);
-      select(element);
+    const name = folded ? box.label : graph.nodes[box.node][0];
+    const press = () => {
+      if (folded && element.classList.contains("pressed")) {
+        open(box.view);
+        return byId("trail").scrollIntoView({ block: "nearest" });
+      }
+      selection.set([name, nodesOf(box)], "graph");
+      element.classList.add("pressed");
       return folded ? details.showPart(box.view, false) : details.showNode(box.node, true);
     };
     const middle = height / 2 + 4.5;
+    const style = `--heat: ${100 * box.heat}%`;
     const element = svg(
       "g",
       {
         class: classes({ node: true, folded, critical: box.critical, inaccurate: box.inaccurate }),
         transform: `translate(${box.at})`,
         role: "button",
-        "data-node": box.node,
-        dblclick: folded ? () => open(box.view) : undefined,
         ...pressable(press),
       },
-      svg("title", {}, folded ? box.label : graph.nodes[box.node][0]),
+      svg("title", {}, name),
       svg("rect", { class: "ring", x: -3, y: -3, width: width + (folded ? 9 : 6), height: height + (folded ? 9 : 6), rx: 7 }),
-      folded && svg("rect", { x: 3, y: 3, width, height, rx: 4, fill: box.fill }),
-      svg("rect", { class: "face", width, height, rx: 4, fill: box.fill }),
+      folded && svg("rect", { x: 3, y: 3, width, height, rx: 4, style }),
+      svg("rect", { class: "face", width, height, rx: 4, style }),
       box.critical && svg("rect", { class: "tab", x: 3, y: 4, width: 3, height: height - 8, rx: 1.5 }),
       svg("text", { x: 12, y: middle }, svg("tspan", { class: "label" }, box.label), svg("tspan", { class: "aside", dx: 6 }, box.aside)),
       svg("text", { x: width - 8, y: middle, "text-anchor": "end" }, box.time),
@@ -71,54 +71,60 @@ function costGraph(graph) {
     }
   }
 
-  function trail(number) {
-    const { parent, label } = graph.views[number];
-    const step = html("span", {}, number === shown ? label : link(label, () => open(number)));
-    return parent === null ? [step] : [...trail(parent), step];
-  }
-
   function open(number) {
     shown = number;
     const view = graph.views[number];
-    const boxes = view.boxes.map(drawBox);
     const edges = view.edges.map(([d, critical]) => svg("path", { class: classes({ edge: true, critical }), d }));
-    byId("drawing").replaceChildren(...edges, ...boxes);
-    byId("trail").replaceChildren(...trail(number));
+    const step = (each) => html("span", {}, each === shown ? view.label : link(graph.views[each].label, () => open(each)));
+    elements = view.boxes.map(drawBox);
+    byId("drawing").replaceChildren(...edges, ...elements);
+    byId("trail").replaceChildren(...lineage(number).map(step));
     byId("longest").textContent = view.longest;
     byId("omitted").textContent = view.omitted ? `${view.omitted} long edges are not drawn.` : "";
     filled(picture, { viewBox: [-MARGIN, -MARGIN, ...extent()].join(" ") });
     zoomTo(Math.max(fitting(), READABLE_SCALE));
-    boxes.forEach(shorten);
-    canvas.scrollTo(view.boxes.length ? (view.boxes[0].at[0] + width / 2) * scale - canvas.clientWidth / 2 : 0, 0);
+    elements.forEach(shorten);
+    mark();
     details.showPart(number, true);
   }
 
-  function reveal(node) {
-    if (homes.has(node) && homes.get(node) !== shown) open(homes.get(node));
-    const element = picture.querySelector(`[data-node="${node}"]`);
-    select(element);
-    details.showNode(node, homes.has(node));
-    byId("graph").scrollIntoView({ block: "nearest" });
-    element?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  function mark() {
+    const holding = graph.views[shown].boxes.map((box) => selection.meets(nodesOf(box)));
+    elements.forEach((element, box) => {
+      element.classList.remove("pressed");
+      element.classList.toggle("selected", holding[box]);
+    });
+  }
+
+  // The innermost view that holds all of the selection.
+  function reveal() {
+    const nodes = [...selection.nodes];
+    const [first = [], ...others] = nodes.filter((node) => homes.has(node)).map((node) => lineage(homes.get(node)));
+    open(first.findLast((number, depth) => others.every((other) => other[depth] === number)) ?? shown);
+    if (nodes.length === 1) details.showNode(nodes[0], homes.has(nodes[0]));
+  }
+
+  function goTo(node) {
+    selection.set([graph.nodes[node][0], [node]], "graph");
+    reveal();
+    picture.querySelector(".selected")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }
 
   byId("zoom-in").onclick = () => zoomTo(scale * ZOOM_STEP);
   byId("zoom-out").onclick = () => zoomTo(scale / ZOOM_STEP);
   byId("zoom-fit").onclick = () => zoomTo(fitting());
-  canvas.onwheel = (event) => {
-    if (!event.ctrlKey && !event.metaKey) return;
-    event.preventDefault();
-    const frame = canvas.getBoundingClientRect();
-    zoomTo(scale * Math.exp(-event.deltaY / 400), event.clientX - frame.left, event.clientY - frame.top);
-  };
   canvas.onpointermove = (event) => {
-    if (event.buttons === 1 && event.pointerType === "mouse") canvas.scrollBy(-event.movementX, -event.movementY);
+    if (event.buttons === 1 && event.pointerType === "mouse") canvas.scrollBy(-event.movementX, 0);
   };
 
-  const tallest = (graph.views[0].size[1] + 2 * MARGIN) * 0.9;
-  byId("graph").style.setProperty("--height", `${Math.round(Math.min(Math.max(tallest, graph.views.length > 1 ? 560 : 440), 720))}px`);
   open(0);
-  return reveal;
+  // Another view would change the graph's height, and so move the page under the reader's pointer.
+  const show = () => mark() ?? true;
+  const focus = () => {
+    reveal();
+    requestAnimationFrame(() => picture.querySelector(".selected")?.scrollIntoView({ block: "nearest", inline: "center" }));
+  };
+  selection.views.push({ title: "Graph", section: byId("graph"), show, focus });
 }
 
 // The panel beside the graph. `reveal` selects a node, and `open` shows a folded part's view.
@@ -130,7 +136,6 @@ function detailsPanel(graph, reveal, open) {
   const time = graph.headings.indexOf("time");
   const show = (...parts) => {
     byId("details").replaceChildren(html("div", {}, ...parts));
-    byId("details").scrollTop = 0;
   };
   const facts = (pairs) =>
     html("dl", {}, pairs.flatMap(([name, value]) => (value ? [html("dt", {}, name), html("dd", {}, value)] : [])));
