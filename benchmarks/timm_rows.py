@@ -3,12 +3,12 @@
 import pickle
 from itertools import groupby
 from typing import NamedTuple
-from zlib import crc32
 
 from benchmarks.timm_graphs import path_of, read
 from costmodel import Estimator
 from costmodel.calibration.gpu.observation import Lowered, lowered
 from costmodel.common.cache import collector_paused
+from costmodel.common.files import write_bytes
 from costmodel.estimator.sources import checked_graph_of
 from costmodel.ir.tensor import CODES
 
@@ -30,15 +30,10 @@ def options_of(cells):
     return {"runtime": runtime, "dtype": dtype, "batch": int(cells["batch"]), **layout}
 
 
-def is_sampled(model, share):
-    return crc32(model.encode()) % 1000 < 1000 * share
-
-
-def with_fast_norms(graph, dtype):
-    """As after timm's `set_fast_norm`: its own norm layers cast their operands, and leave autocast."""
-    if not (dtype.startswith("amp-") and graph.graph["own_norms"]):
-        return graph
-    graph, half, norms = graph.copy(), CODES[dtype.removeprefix("amp-")], set(graph.graph["own_norms"])
+def with_fast_norms(graph):
+    """As after timm's `set_fast_norm`: under autocast its own norm layers cast their operands to 16 bits."""
+    graph, norms = graph.copy(), set(graph.graph["own_norms"])
+    half = next(name for name, op in graph.nodes(data="op") if op in ("Conv", "MatMul", "Gemm"))
     inside = {name for name, module in graph.nodes(data="module") if module in norms}
     casts = {}
     for name in [name for name in graph if name in inside and "call" in graph.nodes[name]]:
@@ -49,15 +44,19 @@ def with_fast_norms(graph, dtype):
             if source is None or source in inside or source.startswith(("literal", "size_")):
                 continue
             cast = f"{node['module']}/{operand} in 16 bits"
-            call = {"name": "to", "id": casts.setdefault(cast, -2 - len(casts))}
-            graph.add_node(cast, op="Cast", attrs={"to": half}, inputs=[operand], call=call)
+            call = {"name": "to", "id": casts.setdefault(cast, -2 - len(casts)), "typed_like": half}
+            graph.add_node(cast, op="Cast", attrs={"to": CODES["float32"]}, inputs=[operand], call=call)
             graph.add_edges_from([(source, cast), (cast, name)])
+            graph.remove_edges_from([(source, name)])
             node["inputs"][slot] = cast
     return graph
 
 
 def lowered_rows(cache, rows, kept=None, fast_norm=True):
-    """The rows whose network is in the cache. `kept` is a folder in which their kernels are kept."""
+    """The rows whose network is in the cache. `kept` is a folder that keeps all of a network's rows.
+
+    The table was run with timm's fast norms: in float32 the norms of some models would alone take longer.
+    """
     estimator = Estimator("rtx-4090")
 
     def network(row):
@@ -71,7 +70,7 @@ def lowered_rows(cache, rows, kept=None, fast_norm=True):
             with collector_paused():
                 found = list(_lowered(estimator, cache, model, side, own, fast_norm))
             if store:
-                store.write_bytes(pickle.dumps(found))
+                write_bytes(store, pickle.dumps(found))
             yield from found
 
 
@@ -87,11 +86,11 @@ def _lowered(estimator, cache, model, side, rows, fast_norm):
         which, options = gaps.index(min(gaps)), options_of(cells)
         if min(gaps) > _ROUNDING_M + _TOLERANCE * float(cells["params_m"]):
             continue
-        form = which, fast_norm and bool(graphs[which].graph["own_norms"]) and options["dtype"]
-        if form not in checked:
-            checked[form] = checked_graph_of(with_fast_norms(graphs[which], form[1] or ""))
+        if which not in checked:
+            has_norms = fast_norm and graphs[which].graph["own_norms"]
+            checked[which] = checked_graph_of(with_fast_norms(graphs[which]) if has_norms else graphs[which])
         if (key := (which, *options.values())) not in known:
-            estimate = estimator.estimate(checked[form], **options)
+            estimate = estimator.estimate(checked[which], **options)
             kernels = lowered(estimate)
             shared = tuple((works.setdefault(work, work), count) for work, count in kernels.kernels)
             known[key] = kernels._replace(kernels=shared), any(work.caveats for work, _ in shared)
