@@ -1,91 +1,104 @@
 """Calibrate this machine, then set predicted against measured latency for real models.
 
-    python -m benchmarks.cpu_accuracy DATA [--spec SPEC.toml] [--csv FILE]
+    python -m benchmarks.cpu_accuracy DATA NETWORKS [--spec SPEC.toml] [--keep FOLDER] [--groups ...]
 
-Run it with nothing else running; it takes about ten minutes and 12 GB. The calibration sees only
-synthetic kernels. Models are timed round-robin, and each keeps its fastest run.
+NETWORKS is the folder that `python -m benchmarks.cpu_networks` writes. Run it with nothing else running; it
+takes about seven minutes and 3 GB. The calibration sees only synthetic kernels. Models are timed round-robin,
+and each keeps its fastest run. Last, each x86-64 CPU of the catalog is refined on four models as they run on
+this machine, and scored on the models of other families.
 """
 
 import argparse
+import pickle
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 import costmodel
+from benchmarks.cpu_networks import KEPT_ASIDE
 from benchmarks.models import bindings_of, model_files
+from costmodel.calibration.cpu.trials import running_s
 from costmodel.measuring.runnable_model import prepare
 
-#: Their sizes depend on the weights, which the files lack.
-LEFT_OUT = ("piper_ljspeech", "kokoro_fp32")
+#: Their sizes depend on the weights, which the files lack; and float16 runs as casts around float32.
+LEFT_OUT = ("piper_ljspeech", "kokoro_fp32", "minilm_fp16")
 QUANTISED = ("minilm_int8", "minilm_q4", "smollm2_int4_decode")
-HALF_PRECISION = ("minilm_fp16",)
-LONGEST_S, SMALL_MACS = 1.0, 2e9
+MOST_MACS, MOST_MACS_IN_A_BATCH, MOST_WEIGHT_BYTES = 9e9, 1e9, 4e8
 #: Many short turns, so that each model meets a quiet moment of a shared machine.
-ROUNDS = 20
+ROUNDS = 10
 #: A short model needs several runs to fill the caches again after the others.
-SHORTEST_TURN_S = 0.08
-TARGETS = {"float32": 0.08, "two threads": 0.12, "batch 8": 0.12, "quantised and decode": 0.12}
+SHORTEST_TURN_S = 0.06
 #: Otherwise the idle threads of one session spin on while the next is timed.
 CONFIG = {"session.force_spinning_stop": "1"}
+ONE_THREAD = ("networks", "networks kept aside", "classifiers, BERT, OCR")
+GROUPS = (*ONE_THREAD, "quantised and decode", "batch 8", "two threads")
+#: What `refine` learns from, and the models that are of one family with those.
+TEACHERS = ("resnet18", "mobilenetv2_100", "vit_small_patch16_224", "minilm_fp32")
+RELATIVES = "resnet|resnext|mobilenet|vit_|minilm|bert|fcn|deeplab|lraspp|temporal_shift|video_mae"
 
 
 class Case(NamedTuple):
     group: str
     path: Path
-    bindings: dict
-    threads: int
+    batch: int | None = None
+    threads: int = 1
+
+    @property
+    def bindings(self):
+        if self.group.startswith("networks"):
+            return {}
+        return {"batch": self.batch} if self.batch else bindings_of(self.path)
 
     def estimate(self, spec):
-        return costmodel.estimate(self.path, spec, threads=self.threads, **self.bindings)
+        return costmodel.estimate(graph_of(self.path), spec, threads=self.threads, **self.bindings)
 
 
-def cases_of(data):
+@cache
+def graph_of(path):
+    return costmodel.load(path)
+
+
+def cases_of(data, networks):
+    for path in sorted(networks.glob("*.onnx")):
+        yield Case(ONE_THREAD[path.stem.partition(".")[2] in KEPT_ASIDE], path)
     for path in model_files(data):
         if path.stem in LEFT_OUT:
             continue
-        bindings = bindings_of(path)
-        if path.stem in QUANTISED + HALF_PRECISION:
-            yield Case("quantised and decode" if path.stem in QUANTISED else "float16", path, bindings, 1)
+        case = Case("quantised and decode" if path.stem in QUANTISED else ONE_THREAD[2], path)
+        size = costmodel.estimate(graph_of(path), "t4", runtime="plain", **case.bindings)
+        if size.macs > MOST_MACS or size.weight_bytes > MOST_WEIGHT_BYTES:
             continue
-        yield Case("float32", path, bindings, 1)
-        yield Case("two threads", path, bindings, 2)
-        if "batch" in bindings and costmodel.estimate(path, "t4", runtime="plain", batch=1).macs < SMALL_MACS:
-            yield Case("batch 8", path, {"batch": 8}, 1)
+        yield case
+        if path.stem not in QUANTISED:
+            yield Case("two threads", path, threads=2)
+        if "batch" in case.bindings and size.macs < MOST_MACS_IN_A_BATCH:
+            yield Case("batch 8", path, batch=8)
 
 
-def turn(session):
+def turn(session, threads):
     times = []
     while sum(times) < SHORTEST_TURN_S:
-        times.append(session.time_s())
+        times.append(running_s(session.run, threads))
     return times
 
 
 def fastest_s(cases):
-    """By index, for the cases that take at most LONGEST_S."""
-    sessions = {}
-    for index, case in enumerate(cases):
-        session = prepare(case.path, **case.bindings).runnable.open(case.threads, config=CONFIG)
-        if session.time_s() <= LONGEST_S or session.time_s() <= LONGEST_S:
-            sessions[index] = session
-    times = {index: [] for index in sessions}
+    sessions = {
+        case: prepare(case.path, **case.bindings).runnable.open(case.threads, config=CONFIG) for case in cases
+    }
+    times = {case: [] for case in cases}
     for _ in range(ROUNDS):
-        for index, session in sessions.items():
-            times[index] += turn(session)
-    return {index: min(runs) for index, runs in times.items()}
+        for case, session in sessions.items():
+            times[case] += turn(session, case.threads)
+    return {case: min(runs) for case, runs in times.items()}
 
 
-def measured(cases):
-    """Pairs of a case and its time. One thread count's sessions are in memory at a time."""
-    for threads in (1, 2):
-        some = [case for case in cases if case.threads == threads]
-        yield from ((some[index], time_s) for index, time_s in fastest_s(some).items())
-
-
-def table_of(timed, spec):
+def table_of(times_s, spec):
     rows = []
-    for case, time_s in timed:
+    for case, time_s in times_s.items():
         est = case.estimate(spec)
         low, high = est.interval_s or (0, 0)
         rows.append((case.group, case.path.stem, est.macs, time_s, est.latency_s, low <= time_s <= high))
@@ -99,32 +112,78 @@ def one_rate_error(rows):
     return min((rates / rate - 1).abs().mean() for rate in rates)
 
 
+def worst(rows):
+    row = rows.loc[rows["error"].abs().idxmax()]
+    return f"{row.model} {row.error:+.1%}"
+
+
 def show(table):
     errors = table.pivot(index="model", columns="group", values="error")
     print(errors.to_string(float_format="{:+.1%}".format, na_rep=""))
-    print(f"\n{'':<22}{'models':>7}{'mean':>8}{'target':>8}{'one rate':>10}{'covered':>9}  worst")
+    print(f"\n{'':<24}{'models':>7}{'mean':>8}{'one rate':>10}{'covered':>9}  worst")
     for group, rows in table.groupby("group", sort=False):
-        worst = rows.loc[rows["error"].abs().idxmax()]
-        target = f"{TARGETS[group]:.0%}" if group in TARGETS else ""
         print(
-            f"{group:<22}{len(rows):>7}{rows['error'].abs().mean():>8.1%}{target:>8}"
-            f"{one_rate_error(rows):>10.1%}{rows['covered'].mean():>9.0%}  {worst.model} {worst.error:+.1%}"
+            f"{group:<24}{len(rows):>7}{rows['error'].abs().mean():>8.1%}"
+            f"{one_rate_error(rows):>10.1%}{rows['covered'].mean():>9.0%}  {worst(rows)}"
         )
 
 
+def profiles_of(cases):
+    """Of each, the faster of two measurements that lie some time apart."""
+    rounds = [[costmodel.measure(case.path, **case.bindings) for case in cases] for _ in range(2)]
+    return [min(profiles, key=lambda profile: profile.latency_s) for profiles in zip(*rounds, strict=True)]
+
+
+def show_refined(times_s, profiles, names):
+    single = [case for case in times_s if case.group in ONE_THREAD]
+    related = pd.Series([case.path.stem for case in single]).str.contains(RELATIVES)
+    others = {case: times_s[case] for case, is_related in zip(single, related, strict=True) if not is_related}
+    print(f"\nRefined on {', '.join(TEACHERS)}; scored on {len(others)} models of other families")
+    print(f"{'':<24}{'before':>8}{'after':>8}{'kept aside':>12}{'its own guess':>15}{'covered':>9}  worst")
+    for name in names:
+        better = costmodel.refine(name, [costmodel.compare(c.estimate(name), p) for c, p in profiles.items()])
+        before, after = table_of(others, name), table_of(others, better)
+        aside = after[after["group"] == ONE_THREAD[1]]
+        print(
+            f"{name:<24}{before['error'].abs().mean():>8.1%}{after['error'].abs().mean():>8.1%}"
+            f"{aside['error'].abs().mean():>12.1%}{better.refined.left_out_model_error:>15.1%}"
+            f"{after['covered'].mean():>9.0%}  {worst(after)}",
+            flush=True,
+        )
+
+
+def kept(folder, name, measure):
+    """What `measure` gives, or gave in an earlier run that had the same folder."""
+    if folder is None:
+        return measure()
+    if not (path := folder / f"{name}.pickle").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(measure()))
+    return pickle.loads(path.read_bytes())
+
+
 def main():
+    x86 = [name for name in costmodel.devices().index if "avx2" in costmodel.device(name).isa]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("networks", type=Path)
     parser.add_argument("--spec", help="an earlier calibration of this machine")
-    parser.add_argument("--csv", type=Path, help="write a row for each model and setting")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--refine", nargs="*", default=x86, help="the CPUs to refine")
+    parser.add_argument("--keep", type=Path, help="a folder for the timings, to score them again later")
     arguments = parser.parse_args()
     spec = costmodel.device(arguments.spec) if arguments.spec else costmodel.calibrate(save=False)
     print(f"{spec.fitted.cpu}, {spec.vector_bits} bits, {spec.fitted.runtime}, noise {spec.fitted.noise:.1%}")
     warnings.simplefilter("ignore")
-    table = table_of(measured(list(cases_of(arguments.data))), spec)
-    show(table)
-    if arguments.csv:
-        table.to_csv(arguments.csv, index=False, float_format="%.4g")
+    cases, times_s = list(cases_of(arguments.data, arguments.networks)), {}
+    for group in arguments.groups:
+        members = [case for case in cases if case.group == group]
+        times_s |= kept(arguments.keep, group, lambda members=members: fastest_s(members))
+    show(table_of(times_s, spec))
+    if arguments.refine:
+        teachers = [case for case in cases if case.group in ONE_THREAD and case.path.stem in TEACHERS]
+        profiles = kept(arguments.keep, "profiles", lambda: profiles_of(teachers))
+        show_refined(times_s, dict(zip(teachers, profiles, strict=True)), arguments.refine)
 
 
 if __name__ == "__main__":

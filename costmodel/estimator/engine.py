@@ -19,7 +19,7 @@ from costmodel.estimator.result import Estimate
 from costmodel.estimator.run import Run
 from costmodel.estimator.setup import DeviceSetup, Timer
 from costmodel.estimator.sources import GraphLike, checked_graph_of
-from costmodel.estimator.tasks import timed
+from costmodel.estimator.tasks import resident_bytes, timed
 from costmodel.estimator.training import Batches, StepFacts, batch_names, split_batch, training_program
 from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.frontends.networkx_reader import LastRead
@@ -169,7 +169,7 @@ class Estimator:
         used: Sequence[DeviceSetup],
     ) -> Run:
         lowered = self._lower(checked, program, cluster, setups, used)
-        timers = list(map(Timer, setups, lowered.weight_bytes))
+        timers = list(map(Timer, setups, resident_bytes(lowered, setups)))
         tasks = timed(lowered, setups, timers)
         lead_s = {setup.name: timer.model.run_overhead_s for setup, timer in zip(setups, timers, strict=True)}
         order = schedule(tasks, setups[0].settings.new_queue(), lead_s)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from costmodel.estimator.lowering import HOST_MEMORY, Cost, Kernel, Lowered
 from costmodel.estimator.setup import DeviceSetup, Timer
 from costmodel.schedule.scheduler import Task
+from costmodel.timing.cpu.machine import cycled_bytes
 from costmodel.timing.link import transfer_time
 from costmodel.timing.model import StagesCopies, Timing
 
@@ -21,6 +22,18 @@ class KernelTask(Task):
         self.repeats = repeats = kernel.repeats
         self.duration_s, self.issue_s = timing.time_s * repeats, timing.issue_s * repeats
         self.ready_s = self.start_s = self.wait_s = self.end_s = self.issued_s = 0.0
+
+
+def resident_bytes(lowered: Lowered, setups: Sequence[DeviceSetup]) -> list[int]:
+    """By device, what competes for its caches from one run to the next."""
+    found = lowered.weight_bytes.copy()
+    for index, setup in enumerate(setups):
+        if setup.device.kind == "cpu":
+            works = [
+                kernel.work for kernel in lowered.kernels if kernel.device == index and not kernel.elided
+            ]
+            found[index] = cycled_bytes(works, found[index])
+    return found
 
 
 def timed(lowered: Lowered, setups: Sequence[DeviceSetup], timers: Sequence[Timer]) -> list[KernelTask]:

@@ -102,7 +102,7 @@ class Trait(StrEnum):
     BACKWARD = auto()
     #: Runs on the calling thread alone.
     SERIAL = auto()
-    #: Walks across rows that lie a multiple of 4 KiB apart, and so compete for the same sets of a cache.
+    #: Walks across rows that lie a large power of two apart, and so compete for the same sets of a cache.
     ALIASING = auto()
     #: A grouped product of experts.
     ROUTED = auto()
@@ -135,6 +135,7 @@ class Routine(StrEnum):
     DEQUANTIZE = auto()
     DIVIDE = auto()
     DYNAMIC_QUANTIZE = auto()
+    EINSUM = auto()
     ELU = auto()
     ERF = auto()
     EXP = auto()
@@ -176,6 +177,7 @@ class Routine(StrEnum):
     ROTARY = auto()
     SCALAR = auto()
     SCALAR_POOL = auto()
+    SCATTER = auto()
     SELECT = auto()
     SHUFFLE_PIXELS = auto()
     SIGMOID = auto()

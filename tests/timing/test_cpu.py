@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import costmodel
@@ -39,3 +41,11 @@ def test_a_misspelt_term_is_an_error():
     spec = CPU.replace(fitted=CpuFit(cpu="x", runtime="onnxruntime", threads=1, cost_ns={"gemm.mak": 1.0}))
     with pytest.raises(costmodel.CostModelError, match=r"gemm\.mac"):
         costmodel.estimate("resnet50", spec)
+
+
+@pytest.mark.parametrize(
+    ("model", "then_s"), [("resnet50", 0.0819), ("mobilenet_v2", 0.00728), ("bert_base", 0.244)]
+)
+def test_a_calibration_of_format_1_predicts_what_it_did(model, then_s):
+    stored = Path(__file__).parents[1] / "stored/format-1/calibrated-cpu.toml"
+    assert costmodel.estimate(model, stored).latency_s == pytest.approx(then_s, rel=0.05)

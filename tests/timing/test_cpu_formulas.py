@@ -1,13 +1,15 @@
 """Each formula on a CPU of round numbers, with every cost zero but those in question."""
 
+import math
+
 import pytest
 
 import costmodel
 from costmodel.hardware.cluster import Link
 from costmodel.hardware.cpu_fit import CpuFit
-from costmodel.ir.work import Gemm, Kind, Trait, Work
+from costmodel.ir.work import Gemm, Kind, Routine, Trait, Work
 from costmodel.timing.cpu.counting import usage_of
-from costmodel.timing.cpu.machine import MIB, Machine
+from costmodel.timing.cpu.machine import MIB, Machine, cycled_bytes
 from costmodel.timing.cpu.model import CpuModel, costs_ns
 from costmodel.timing.link import transfer_time
 from costmodel.timing.model import Conditions, Host
@@ -154,7 +156,76 @@ def test_a_head_of_attention_is_one_threads_task():
 
 def test_a_recurrence_reads_its_weights_at_every_step():
     work = Work(Kind.RECURRENT, "float32", gemms=(Gemm(1, 16, 100, steps=11),))
-    assert ns(work, {"memory.l2_byte": 1}) == 10 * 4 * 1600
+    assert ns(work, {"memory.l2_byte": 1}) == 11 * 4 * 1600
+
+
+def test_a_recurrence_too_large_for_l2_streams_from_l3_after_its_inputs_are_projected():
+    """2 MiB of hidden weights are read again at 10 of 11 steps. Nothing overlaps the projection."""
+    gemms = Gemm(11, 1024, 100), Gemm(1, 1024, 512, steps=11)
+    work = Work(Kind.RECURRENT, "float32", gemms=gemms, special_ops=7000, routine=Routine.GRU)
+    assert ns(work, {"recurrent.l3_byte": 1}) == 10 * 2 * MIB
+    projecting = work._replace(gemms=(gemms[0], gemms[1]._replace(k=0)))
+    assert (
+        ns(projecting, {"gemm.mac": 1, "gru.gate_op": 2, "recurrent.gate_op": 9}) == 11 * 1024 * 100 + 14_000
+    )
+
+
+def test_a_column_of_outputs_leaves_the_register_tiles_idle():
+    """4 blocks of filters by 1 output fill 4 of the 8 sums that the pipeline holds; by 3 outputs, all."""
+    work = convolution(1, traits=[Trait.NCHWC])("float32", 1, 1, 8, 32)
+    column, row = (
+        work._replace(conv=work.conv._replace(input=space, output=space)) for space in ((30, 1), (1, 30))
+    )
+    assert (
+        ns(column, {"direct.idle_mac": 1}) == 30 * 8 * 4 * 8 and ns(row, {"direct.idle_mac": 1}).expected < 1
+    )
+
+
+def test_a_dilated_signal_is_padded_an_element_at_a_time():
+    """With taps 10 apart, the first and the last of 3 each hang over the end for 10 outputs."""
+    work = convolution(3, True, [])("float32", 1, 1, 5)
+    line = {"input": (1, 100), "output": (1, 100), "kernel": (1, 3), "dilations": (1, 10)}
+    work = work._replace(conv=work.conv._replace(**line))
+    assert ns(work, {"im2col.padded_element": 1}) == 5 * 20 and ns(work, {"gemv.mac": 1}) == 5 * 300
+
+
+def test_planar_filters_too_large_for_l2_are_read_again_for_each_panel():
+    """256 pixels are two panels, and the filters take 4 MiB."""
+    work = convolution(1, traits=[])("float32", 1, 16, 1024, 1024)
+    assert ns(work, {"planar.reread_byte": 1}) == 4 * MIB
+
+
+def test_each_row_of_a_table_is_a_miss_once_the_model_outgrows_the_cache():
+    work = Work(Kind.GATHER, "float32", (4000, 800), (4000,), elements=1000, row=10, weight_bytes=4000)
+    work, costs = work._replace(routine=Routine.GATHER), {"gather.l3_row": 10, "gather.dram_row": 50}
+    assert [ns(work, costs, resident_bytes=size * MIB) for size in (4, 99)] == [1000, 6000]
+
+
+def test_only_the_weights_that_a_run_reads_compete_with_its_largest_tensors():
+    works = [moving(2000, weights=100), moving(600, weights=100)]
+    assert cycled_bytes(works, stored_bytes=10**9) == 200 + 1900
+    assert cycled_bytes(works, stored_bytes=100) == 100 + 1900
+
+
+def test_top_k_sifts_the_elements_that_enter_its_heap():
+    """4 of 64: those that enter number 4 (1 + ln 16), and each sinks through two levels."""
+    work = Work(Kind.REDUCE, "float32", (256,), (16, 32), elements=64, row=64, routine=Routine.TOP_K)
+    assert ns(work, {"top_k.sifted_element": 1}) == 4 * (1 + math.log(16)) * 2
+
+
+def test_each_matrix_of_a_stack_is_summed_by_a_call():
+    work = Work(
+        Kind.REDUCE, "float32", (4 * 600,), (4 * 60,), elements=600, row=3, routine=Routine.REDUCE_COLUMNS
+    )
+    assert ns(work, {"reduce_columns.matrix": 100, "reduce_columns.row": 1}) == 20 * 100 + 200
+
+
+def test_an_earlier_calibration_takes_new_terms_at_its_own_speed_unless_it_has_counted_them():
+    usual, new = costs_ns(CPU), ("branch.element", "top_k.row")
+    old = {term: 3 * cost for term, cost in usual.items() if term not in new}
+    fit = CpuFit(cpu="round", runtime="none", threads=1, cost_ns=old, residuals={"gemm": 0.1})
+    costs = costs_ns(CPU.replace(fitted=fit))
+    assert [costs[term] for term in new] == pytest.approx([3 * usual[new[0]], 0])
 
 
 @pytest.mark.parametrize("threads", [1, 4])

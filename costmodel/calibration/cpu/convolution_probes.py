@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from math import prod
 
 import numpy as np
 
@@ -93,6 +94,52 @@ def _signal(sizes: Sizes) -> Op:
     return op("Relu", _conv(source, inner, outer, (kernel,), sizes.choice((1, 2))))
 
 
+def _planar(sizes: Sizes, least: int = 8) -> Op | None:
+    """The layers of speech and video models, which the blocked layout does not take."""
+    inner, outer = sizes.between(least, 600, 8), sizes.between(least, 600, 8)
+    kernel = sizes.choice(((1,), (1,), (3,), (3,), (7,), (3, 3, 3), (1, 3, 3), (3, 1, 1)))
+    side, stride = sizes.between(4, 50), sizes.choice((1, 1, 1, 2))
+    space = (sizes.between(30, 8000),) if len(kernel) == 1 else (sizes.between(2, 8), side, side)
+    weights, pixels = inner * outer * prod(kernel), prod(space)
+    if not 2e7 < weights * pixels / stride ** len(kernel) < _MOST_MACS or weights > 1e6:
+        return None
+    if pixels * max(inner, outer) > _MOST_ELEMENTS:
+        return None
+    return op("Relu", _conv(Input((1, inner, *space)), inner, outer, kernel, stride))
+
+
+def _long_depthwise(sizes: Sizes) -> Op:
+    channels, kernel = sizes.between(64, 512, 8), sizes.choice((3, sizes.between(5, 80) | 1))
+    source = Input((1, channels, max(sizes.between(500_000, 2_000_000) // channels // kernel, kernel)))
+    return _conv(source, channels, channels, (kernel,), groups=channels)
+
+
+def _narrow(sizes: Sizes) -> Op:
+    """A signal written as an image of few columns, or a last layer of few filters: both starve the tiles."""
+    inner = sizes.between(16, 128, 16)
+    if sizes.random() < 0.3:
+        return _conv(Input((1, inner, 40, 40)), inner, sizes.choice((1, 3)), (sizes.choice((3, 5)),) * 2)
+    source = Input((1, inner, sizes.between(60, 500), sizes.choice((1, 1, 2))))
+    return _conv(source, inner, sizes.between(16, 128, 16), (sizes.choice((3, 5, 9)), 1))
+
+
+def _deep_transposed(sizes: Sizes) -> Op | None:
+    """The first layers of a generator: many channels on a small image."""
+    inner, outer, side = sizes.between(100, 512, 8), sizes.between(32, 200, 8), sizes.between(4, 24)
+    batch, weights = sizes.choice((1, 1, 3)), 16 * inner * outer
+    if batch * weights * side**2 > _MOST_MACS / 2 or weights > 1e6:
+        return None
+    source, weight = Input((batch, inner, side, side)), Weight((inner, outer, 4, 4))
+    return op("ConvTranspose", source, weight, strides=[2, 2], pads=[1] * 4)
+
+
+def _upsampled_signal(sizes: Sizes) -> Op:
+    """A vocoder's layer, whose long rows tell the cost of an element from that of a row."""
+    outer, stride = sizes.between(8, 64, 8), sizes.choice((2, 4, 8))
+    source = Input((1, 2 * outer, sizes.between(30_000, 600_000) // (2 * stride * outer)))
+    return op("ConvTranspose", source, Weight((2 * outer, outer, 2 * stride)), strides=[stride])
+
+
 def _transposed(sizes: Sizes) -> Op | None:
     inner, outer, side = sizes.between(8, 256, 8), sizes.between(2, 128), sizes.between(8, 120)
     kernel = sizes.choice((2, 2, 3, 4))
@@ -159,3 +206,9 @@ def convolution_probes(sizes: Sizes) -> Iterator[Probe]:
         yield from sizes.probes("resize", 2, partial(_upsampled, mode=mode))
     yield from sizes.probes("int8_conv", 18, _quantized, threaded=3)
     yield from sizes.probes("int8_conv", 4, _integer)
+    yield from sizes.probes("im2col", 22, _planar, threaded=3)
+    yield from sizes.probes("im2col", 4, partial(_planar, least=250), threaded=1, cold_mib=COLD_MIB)
+    yield from sizes.probes("im2col", 10, _long_depthwise)
+    yield from sizes.probes("direct", 10, _narrow)
+    yield from sizes.probes("transposed", 6, _deep_transposed, threaded=1)
+    yield from sizes.probes("transposed", 6, _upsampled_signal)

@@ -13,7 +13,7 @@ from costmodel.hardware.spec import Device
 from costmodel.ir.tensor import Array
 from costmodel.ir.work import Work
 from costmodel.timing.cpu.counting import usage_of
-from costmodel.timing.cpu.machine import MIB, Costs, Machine, Usage
+from costmodel.timing.cpu.machine import MIB, Costs, Machine, Usage, cycled_bytes
 from costmodel.timing.cpu.model import costs_ns
 
 #: A round this much slower than a probe's fastest was disturbed by something else.
@@ -50,7 +50,8 @@ def undisturbed_s(times: Sequence[float]) -> float:
 
 def observations_of(trial: Trial) -> Iterator[Observation]:
     shared = trial.probe.family, trial.works, trial.copies, trial.threads
-    yield Observation(*shared, trial.weight_bytes, 1e9 * undisturbed_s(trial.warm_s))
+    resident_bytes = cycled_bytes(trial.works * trial.copies, trial.weight_bytes)
+    yield Observation(*shared, resident_bytes, 1e9 * undisturbed_s(trial.warm_s))
     if trial.probe.cold:
         yield Observation(*shared, float("inf"), 1e9 * undisturbed_s(trial.cold_s))
 
@@ -89,10 +90,11 @@ class _Problem:
         """Non-negative least squares, repeated because what overlap hides depends on the costs."""
         nnls = require("scipy.optimize", "measure").nnls
         scale, costs = np.array(list(defaults.values())), dict(start)
-        pull = _PULL_TO_DEFAULTS * np.eye(len(scale))
         for _ in range(_ITERATIONS):
             rows, current = self.relative_amounts(costs), np.array(list(costs.values()))
             weights = np.sqrt(_OUTLIER / np.maximum(abs(rows @ current - 1), _OUTLIER))
+            # The pull is on a cost's ratio to its default, so it fades as the probes ask for many times that.
+            pull = np.diag(_PULL_TO_DEFAULTS / np.maximum(current / scale, 1))
             system = np.vstack([rows * scale * weights[:, None], pull])
             found, _ = nnls(system, np.concatenate([weights, pull.diagonal()]), maxiter=50 * len(scale))
             # Damped steps: a full one can swing a kernel between its memory and its arithmetic bound.

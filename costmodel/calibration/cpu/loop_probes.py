@@ -1,6 +1,7 @@
 """Probes of the kernels that make one pass over a tensor, and of the cost of a kernel as such."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -56,6 +57,17 @@ def _resizing(factor: float, **attrs: str) -> Loop:
     return lambda x: op("Resize", x, None, np.array([1, 1, factor, factor], np.float32), outputs=1, **attrs)
 
 
+def _doubling_a_volume(_: Input, mode: str) -> Op:
+    return op("Resize", Input((1, 4, 8, 10, 12)), None, np.array([1, 1, 2, 2, 2], np.float32), mode=mode)
+
+
+def _embedding(sizes: Sizes) -> Op:
+    """A few of a large table's rows, which together outgrow L2."""
+    width = sizes.between(8, 400, 4)
+    rows = sizes.between(1_500_000, 3_000_000) // width
+    return op("Gather", Weight((rows, width)), Input((rows // 8,), "int64", (0, rows - 1)))
+
+
 def _rotary(x: Input) -> Op:
     tables = (Input((1, x.shape[2], x.shape[3] // 2)) for _ in range(2))
     return op("RotaryEmbedding", x, *tables)
@@ -82,6 +94,9 @@ _STREAMING: list[Loop] = [
 #: Common enough to be timed at several sizes.
 _COMMON: list[Loop] = [
     *map(_unary, ("Sigmoid", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Softmax", "GlobalAveragePool")),
+    _unary("LeakyRelu"),
+    lambda x: op("Pad", x, ints(0, 0, 1, 1, 0, 0, 1, 1)),
+    lambda x: op("ReduceSum", Input(x.shape[1:]), ints(1)),
     lambda x: op("Div", x, scalar(3)),
     lambda x: contrib("QuickGelu", x, alpha=1.0),
     lambda x: contrib("BiasGelu", x, _per_column(x)),
@@ -104,7 +119,7 @@ _COMMON: list[Loop] = [
     _rotary,
 ]
 _RARE: list[Loop] = [
-    *map(_unary, ("Tanh", "Exp", "Sin", "Elu", "Softplus", "LeakyRelu", "Sign")),
+    *map(_unary, ("Tanh", "Exp", "Sin", "Elu", "Softplus", "Floor", "Sign")),
     *(_unary(name, positive=True) for name in ("Log", "Sqrt")),
     lambda x: op("Pow", x, scalar(2)),
     lambda x: op("Pow", _like(x), scalar(0.75)),
@@ -119,19 +134,29 @@ _RARE: list[Loop] = [
     lambda x: op("LRN", x, size=5),
     lambda x: op("Softmax", x, axis=1),
     lambda x: op("CumSum", x, scalar(3, "int64")),
-    lambda x: op("TopK", x, ints(4), outputs=2),
     lambda x: op("ReduceMean", x, ints(2)),
     lambda x: op("ReduceMean", x, ints(1)),
     lambda x: op("ReduceL2", x, ints(3)),
     lambda x: op("Slice", x, ints(0), ints(x.shape[3]), ints(3), ints(2)),
-    lambda x: op("Pad", x, ints(0, 0, 1, 1, 0, 0, 1, 1)),
     lambda x: op("DepthToSpace", x, blocksize=2),
+    lambda _: op("SpaceToDepth", Input((1, 4, 100, 100)), blocksize=2),
+    lambda _: op("ScatterElements", Input((50, 40)), Input((500, 40), "int64", (0, 49)), Input((500, 40))),
+    lambda _: op("Expand", Input((20, 40, 1)), ints(20, 40, 48)),
+    lambda _: op("ReduceMean", Input((1, 40, 32, 64)), ints(1)),
+    lambda _: op("ReduceSum", Input((200, 20, 12)), ints(1)),
+    lambda _: op("ReduceSum", Input((12, 1000, 4)), ints(1)),
+    lambda _: op("Einsum", Input((4, 60, 4, 32)), Input((4, 60, 4, 32)), equation="bihd,bjhd->bhij"),
+    lambda _: op("Einsum", Input((1, 30, 60, 20)), Input((20, 20)), equation="nctv,vw->nctw"),
     _transposing(0, 3, 2, 1),
     _resizing(2, mode="nearest", nearest_mode="floor", coordinate_transformation_mode="asymmetric"),
     _resizing(1.5, mode="nearest"),
     _resizing(1.5, mode="linear"),
-    _resizing(0.25, mode="cubic"),
+    lambda _: _resizing(2, mode="cubic")(Input((1, 2, 20, 24))),
     _block_gather,
+    lambda x: op("GridSample", x, Input((1, *x.shape[2:], 2), bounds=(-1, 1))),
+    lambda _: op("STFT", Input((1, 3000, 1)), scalar(160, "int64"), Weight((512,))),
+    lambda _: op("STFT", Input((1, 1000, 1)), scalar(160, "int64"), Weight((400,))),
+    *(partial(_doubling_a_volume, mode=mode) for mode in ("nearest", "linear")),
 ]
 
 
@@ -157,6 +182,16 @@ def _tiny_chain(sizes: Sizes, length: int, steps: tuple[str, ...]) -> Op:
     return op("Tanh", result)
 
 
+def _branching_probes() -> Iterator[Probe]:
+    """Loops that branch on their data. Each is too long for the branch predictor to learn it by heart."""
+    for rows, length, kept in ((20, 20_000, 10), (12, 8000, 200), (6000, 10, 2), (1000, 100, 4)):
+        yield Probe("loop", op("TopK", Input((rows, length)), ints(kept), outputs=2), single=True)
+    for channels in (20, 36):
+        # A fifth are negative, since the signs of real activations are far from a coin's toss.
+        source = Input((1, channels, 100, 100), bounds=(-0.4, 1.6))
+        yield Probe("loop", op("PRelu", source, Weight((channels, 1, 1))), threaded=True, single=True)
+
+
 def loop_probes(sizes: Sizes) -> Iterator[Probe]:
     short, long = (8, 48), (96, 1000)
     for loop in _STREAMING:
@@ -175,6 +210,10 @@ def loop_probes(sizes: Sizes) -> Iterator[Probe]:
             yield Probe("loop", loop(_tensor(sizes, elements, columns)), threaded=elements == 300_000)
     for loop in _RARE:
         yield Probe("loop", loop(_tensor(sizes, 40_000, (32, 200))))
+    yield from _branching_probes()
+    for shape in ((64, 1024), (1024, 200), (100, 4096), (500, 700), (3000, 130), (700, 512), (2000, 128)):
+        yield Probe("streaming", op("Transpose", Input(shape)))
+    yield from sizes.probes("embedding", 6, _embedding, threaded=1, cold_mib=1)
     yield Probe("overhead", op("Relu", Input((4, 16))), single=True)
     for steps in (("add",), ("view",), ("product",), ("slice",), ("add", "view", "product", "slice")):
         for length in (6, 24):

@@ -99,13 +99,23 @@ def _grouped_query(sizes: Sizes, decoding: bool) -> Op:
     return contrib("GroupQueryAttention", *operands, outputs=3, do_rotary=1, **heads)
 
 
-def _recurrence(sizes: Sizes) -> Op:
-    name, gates = sizes.choice((("LSTM", 4), ("LSTM", 4), ("GRU", 3)))
-    steps, batch = sizes.between(1, 40), sizes.choice((1, 1, 4))
-    width, hidden = sizes.between(32, 256, 16), sizes.between(32, 256, 16)
+def _recurrence(sizes: Sizes, name: str, widths: tuple[int, int]) -> Op | None:
+    gates = {"LSTM": 4, "GRU": 3, "RNN": 1}[name]
+    steps, batch = sizes.between(1, 60), sizes.choice((1, 1, 1, 2, 4, 8, 32))
+    width, hidden = sizes.between(32, 256, 16), sizes.between(*widths, 16)
+    if not 1e5 < steps * batch * gates * hidden * (width + hidden) < 1e8 or steps < hidden / 50:
+        return None
     weights = Weight((1, gates * hidden, width)), Weight((1, gates * hidden, hidden))
     bias = Weight((1, 2 * gates * hidden))
-    return op(name, Input((steps, batch, width)), *weights, bias, hidden_size=hidden)
+    # As PyTorch and Keras compute it.
+    attrs = {"linear_before_reset": 1} if name == "GRU" else {}
+    return op(name, Input((steps, batch, width)), *weights, bias, hidden_size=hidden, **attrs)
+
+
+def _small_batched(sizes: Sizes) -> Op:
+    m, n, k = sizes.between(4, 50), sizes.between(4, 50), sizes.between(8, 100)
+    batch = min(2_000_000 // (m * n * k), 400)
+    return op("MatMul", Input((batch, m, k)), Input((batch, k, n)))
 
 
 def product_probes(sizes: Sizes) -> Iterator[Probe]:
@@ -133,4 +143,10 @@ def product_probes(sizes: Sizes) -> Iterator[Probe]:
         yield from sizes.probes("attention", count, partial(_heads, form=form), threaded=2)
     yield from sizes.probes("attention", 6, partial(_grouped_query, decoding=True), threaded=2)
     yield from sizes.probes("attention", 4, partial(_grouped_query, decoding=False))
-    yield from sizes.probes("recurrent", 10, _recurrence, threaded=2)
+    for name in ("LSTM", "GRU"):
+        yield from sizes.probes("recurrent", 7, partial(_recurrence, name=name, widths=(32, 200)), threaded=1)
+        yield from sizes.probes(
+            "recurrent", 5, partial(_recurrence, name=name, widths=(220, 700)), threaded=1
+        )
+    yield from sizes.probes("recurrent", 2, partial(_recurrence, name="RNN", widths=(32, 200)))
+    yield from sizes.probes("gemm", 8, _small_batched)

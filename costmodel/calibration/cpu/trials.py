@@ -1,6 +1,7 @@
 """Timing probes in onnxruntime, each as an ONNX model with its own buffers."""
 
 import mmap
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from math import ceil, prod
@@ -154,24 +155,22 @@ class Trial:
     run: Callable[[], object]
     cold_s: list[float] = field(default_factory=list)
     warm_s: list[float] = field(default_factory=list)
-    #: All its turns by the wall clock, and the part of that in which its thread was running.
-    wall_s: float = 0.0
-    running_s: float = 0.0
 
     def take_turn(self) -> None:
-        start = thread_time()
-        times = [self._time_s(), self._time_s()]
+        times = [running_s(self.run, self.threads) for _ in range(2)]
         while len(times) <= _WARM_RUNS and sum(times) < _TURN_S:
-            times.append(self._time_s())
-        self.running_s += thread_time() - start
-        self.wall_s += sum(times)
+            times.append(running_s(self.run, self.threads))
         self.cold_s.append(times[0])
         self.warm_s.append(min(times[1:]))
 
-    def _time_s(self) -> float:
-        start = perf_counter()
-        self.run()
-        return perf_counter() - start
+
+def running_s(run: Callable[[], object], threads: int) -> float:
+    """The time of one call. On one thread, less the spells in which other processes had its core."""
+    own_start, start = thread_time(), perf_counter()
+    run()
+    wall_s, own_s = perf_counter() - start, thread_time() - own_start
+    # Other systems count a thread's time in coarse ticks.
+    return min(wall_s, own_s) if threads == 1 and sys.platform == "linux" and own_s else wall_s
 
 
 class Bench:

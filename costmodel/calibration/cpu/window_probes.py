@@ -101,3 +101,8 @@ def window_probes(sizes: Sizes, blocked: bool) -> Iterator[Probe]:
             yield from sizes.probes("pool", 6, draw, threaded=1)
     for inward in (True, False) if blocked else ():
         yield from sizes.probes("reorder", 4, partial(_reorder, inward=inward), threaded=1, single=True)
+    for side in (32, 64, 128) if blocked else ():
+        # Planes whose size is a power of two compete for the same sets of the cache.
+        yield Probe("reorder", op(f"{_BLOCKED}ReorderOutput", Input((1, 32, side, side)), channels=32))
+    for kernel in (3, 8):
+        yield Probe("pool", op("MaxPool", Input((1, 100, 600)), kernel_shape=[kernel], strides=[kernel]))

@@ -11,7 +11,7 @@ import numpy as np
 from costmodel.common.cache import Cache
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.setup import DeviceSetup, Timer
-from costmodel.estimator.tasks import timed
+from costmodel.estimator.tasks import resident_bytes, timed
 from costmodel.hardware.spec import Device
 from costmodel.ir.tensor import Array
 from costmodel.ir.work import Work
@@ -41,7 +41,7 @@ class Row(NamedTuple):
 class _KnowingTimer(Timer):
     def __init__(self, setup: DeviceSetup, weight_bytes: int, known: Timings, but: Iterable[Work]) -> None:
         super().__init__(setup, weight_bytes)
-        self._timings.update(known)
+        self._timings.update(known.items())
         for work in but:
             del self._timings[work]
 
@@ -57,6 +57,7 @@ class Replay:
             threads = profile.threads or estimate.threads
             self.setup.settings = replace(self.setup.settings, threads=threads)
         lowered = self._run.lowered
+        (self._resident_bytes,) = resident_bytes(lowered, [self.setup])
         self._repeats: Counter[Work] = Counter()
         for kernel in lowered.kernels:
             if not lowered.costs[kernel.cost].link:
@@ -108,7 +109,7 @@ class Replay:
         """On `device`. Timings that are `known` are kept, `but` for some."""
         setup = copy(self.setup)
         setup.device, setup.cache = device, Cache()
-        return _KnowingTimer(setup, self._run.lowered.weight_bytes[0], known or {}, but)
+        return _KnowingTimer(setup, self._resident_bytes, known or {}, but)
 
     def timings(self, timer: Timer, works: Iterable[Work] | None = None) -> dict[Work, Timing]:
         return {work: timer.time(work) for work in (self.works if works is None else works)}

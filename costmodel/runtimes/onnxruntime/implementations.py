@@ -5,7 +5,7 @@ from math import prod
 
 from costmodel.ir.node import Node
 from costmodel.ir.program import Program
-from costmodel.ir.work import Conv, Kind, Trait, Work
+from costmodel.ir.work import Conv, Kind, Routine, Trait, Work
 from costmodel.ops.images import is_channels_last
 from costmodel.runtimes.onnxruntime.providers import Provider
 from costmodel.runtimes.onnxruntime.routines import with_routine
@@ -20,6 +20,10 @@ def choose_implementations(program: Program, target: Target[Provider]) -> None:
     for step in program.steps:
         node = step.node
         step.work = known.get(node) or known.setdefault(node, _implemented(target.work(node), node, provider))
+    for step in [] if provider.cuda else map(program.producer, program.outputs):
+        # A result of the model gets memory of its own, so a view that makes one copies.
+        if step and step.work and step.work.kind is Kind.VIEW:
+            step.work = step.work._replace(routine=Routine.COPY)
 
 
 def _implemented(work: Work, node: Node, provider: Provider) -> Work:
@@ -30,6 +34,7 @@ def _implemented(work: Work, node: Node, provider: Provider) -> Work:
     found: set[Trait] = set()
     if work.kind is Kind.CONV and work.conv:
         found.update(_convolution_traits(work, work.conv, node, provider))
+        work = work._replace(conv=_as_walked(work, work.conv, node))
     if work.kind in _PRODUCTS and _has_packed_weights(node):
         found.add(Trait.PREPACKED)
     if Trait.ACTIVATION in work.traits and node.attrs.get("activation") == "Relu":
@@ -37,6 +42,23 @@ def _implemented(work: Work, node: Node, provider: Provider) -> Work:
     if Trait.REORDER in work.traits and node.attrs.get("channels_last"):
         found.add(Trait.CHANNELS_LAST)
     return with_routine(work.with_traits(*found), node)
+
+
+def _as_walked(work: Work, conv: Conv, node: Node) -> Conv:
+    """Kernels are fast along a row of outputs, so it matters whether a line of them is a row or a column.
+
+    A blocked convolution turns a column into a row where each window is one stretch of the image.
+    """
+    image, result = node.input(0).shape, node.outputs[0].shape
+    if len(image) != 4 or result[3] != 1 or conv.transposed or is_channels_last(node):
+        return conv
+    strides, dilations = (tuple(node.attrs.get(name) or (1, 1)) for name in ("strides", "dilations"))
+    space, outputs = image[2:], result[2:]
+    kernel = conv.kernel if conv.output == outputs else conv.kernel[::-1]
+    whole_rows = (image[2] - kernel[0] + 1, image[3]) == (result[2], kernel[1])
+    if whole_rows and strides == dilations == (1, 1) and (Trait.NCHWC in work.traits or image[1] == 1):
+        space, outputs, kernel, strides = (1, prod(space)), (1, result[2]), (1, prod(kernel)), (1, image[3])
+    return conv._replace(input=space, output=outputs, kernel=kernel, strides=strides, dilations=dilations)
 
 
 def _convolution_traits(work: Work, conv: Conv, node: Node, provider: Provider) -> Iterator[Trait]:

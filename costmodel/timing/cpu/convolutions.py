@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from costmodel.common.rounding import ceil_div
-from costmodel.ir.work import Conv, Gemm, Trait, Work
+from costmodel.ir.work import Conv, Gemm, Routine, Trait, Work
 from costmodel.timing.cpu.machine import (
     Machine,
     Usage,
@@ -15,7 +15,7 @@ from costmodel.timing.cpu.machine import (
     stream_weights,
     tiles,
 )
-from costmodel.timing.cpu.products import gemm_share, igemm, sgemm
+from costmodel.timing.cpu.products import PANEL_COLUMNS, gemm_share, igemm, sgemm
 
 #: A register tile is up to this many blocks of filters, by a few outputs of a row.
 _FILTER_BLOCKS = 4
@@ -25,6 +25,9 @@ _NARROW_TILE_OUTPUTS = (3, 2, 1)
 _ACCUMULATORS_THAT_FILL_THE_PIPELINE = 8
 #: The pointwise kernel sums this many input channels before it stores.
 _POINTWISE_CHANNELS = 128
+_MOST_TAPS_COUNTED = 128
+#: A planar pool has vector loops up to this window and this stride along a row.
+_WIDEST_VECTOR_POOL, _LONGEST_VECTOR_STRIDE = 32, 2
 
 
 class _Axis(NamedTuple):
@@ -46,13 +49,19 @@ def _axis(conv: Conv, axis: int) -> _Axis:
     kernel, stride, dilation = conv.kernel[axis], conv.strides[axis], conv.dilations[axis]
     outputs = conv.output[axis]
     padding = max((outputs - 1) * stride + (kernel - 1) * dilation + 1 - conv.input[axis], 0)
-    edge, lost = 0, 0.0
-    for side in (padding // 2, padding - padding // 2):
-        count = ceil_div(side, stride)
-        edge += count
-        lost += count * (side - (count - 1) * stride / 2) / dilation
-    edge = min(edge, outputs)
-    return _Axis(outputs - edge, edge, max(edge * kernel - lost, edge), kernel)
+    before = padding // 2
+    edge = min(ceil_div(before, stride) + ceil_div(padding - before, stride), outputs)
+    # A long window is judged by some of its taps, evenly spread.
+    sampled = range(0, kernel, ceil_div(kernel, _MOST_TAPS_COUNTED) or 1)
+    lost = 0
+    for tap in sampled if edge else ():
+        offset = tap * dilation - before
+        first, end = (
+            max(ceil_div(-offset, stride), 0),
+            min(ceil_div(conv.input[axis] - offset, stride), outputs),
+        )
+        lost += outputs - max(end - first, 0)
+    return _Axis(outputs - edge, edge, max(edge * kernel - lost * kernel / (len(sampled) or 1), edge), kernel)
 
 
 @lru_cache(maxsize=1024)
@@ -153,9 +162,28 @@ def _unfolded(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:
     if prod(conv.kernel) > 1 or conv.input != conv.output:
         term = "im2col.element" if conv.strides[-1] == 1 else "im2col.strided_element"
         usage.compute[term] += images * depth * pixels
-        usage.compute["im2col.row"] += images * depth * prod(conv.output[:-1])
+        # The copy starts anew at each row of outputs and at each panel, and pads an element at a time.
+        usage.compute["im2col.row"] += images * depth * (prod(conv.output[:-1]) + pixels // PANEL_COLUMNS)
+        columns = _axis(conv, -1)
+        padded = columns.edge * columns.kernel - columns.edge_taps
+        usage.compute["im2col.padded_element"] += conv.in_channels * _rows(conv)[1] * padded
     usage.share = gemm_share(gemm, machine)
-    await_weights(usage, "gemm", work.weight_bytes, machine)
+    _await_planes(usage, work, gemm, machine, written=sum(work.writes))
+
+
+def _await_planes(usage: Usage, work: Work, gemm: Gemm, machine: Machine, written: int) -> None:
+    """The image is the product's second matrix, so each panel writes a short piece of every channel's plane.
+
+    Prefetchers do not follow that. The filters are read again for every panel, and for every image.
+    """
+    assert work.conv is not None
+    missed = activation_misses(machine, work.reads[0] + written)
+    usage.stalls["planar.l3_output_byte"] += written * missed
+    passes = work.conv.batch * ceil_div(gemm.n, PANEL_COLUMNS)
+    filter_bytes = 4 * gemm.m * gemm.k
+    reread = work.conv.groups * filter_bytes * (passes - 1) * machine.past_l2(filter_bytes * machine.threads)
+    usage.stalls["planar.reread_byte"] += reread
+    await_weights(usage, "planar", work.weight_bytes, machine)
 
 
 def _transposed(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:
@@ -168,7 +196,7 @@ def _transposed(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:
     usage.serial["col2im.element" if len(conv.input) <= 2 else "scalar.element"] += patches
     usage.serial["col2im.l3_element"] += patches * machine.past_l2(4 * gemm.m * gemm.n * machine.threads)
     usage.serial["col2im.output_element"] += conv.batch * conv.out_channels * prod(conv.output)
-    await_weights(usage, "gemm", work.weight_bytes, machine)
+    _await_planes(usage, work, gemm, machine, written=4 * patches)
 
 
 def float_convolution(usage: Usage, work: Work, machine: Machine) -> None:
@@ -226,7 +254,23 @@ def pool(usage: Usage, work: Work, machine: Machine) -> None:
     elif Trait.NCHWC in work.traits:
         _sliding_window(usage, "pool", conv, machine)
     else:
-        family = "int8_pool" if Trait.CHANNELS_LAST in work.traits else "planar_pool"
-        usage.compute[f"{family}.tap"] += planes * prod(conv.output) * prod(conv.kernel)
-        usage.compute[f"{family}.element"] += planes * prod(conv.output)
+        outputs = planes * prod(conv.output)
+        taps, family = outputs * prod(conv.kernel), "planar_pool"
+        if Trait.CHANNELS_LAST in work.traits:
+            family, term = "int8_pool", "int8_pool.tap"
+        elif work.routine:
+            term = "scalar_pool.tap" if work.routine is Routine.SCALAR_POOL else f"{work.routine}.element"
+        elif _has_vector_loop(conv):
+            # A row of windows is first reduced down its columns, and then along the row.
+            columns = planes * prod(conv.output[:-1]) * conv.input[-1] * prod(conv.kernel[:-1])
+            term, taps = "planar_pool.tap", columns + outputs * conv.kernel[-1]
+        else:
+            term = "planar_pool.scalar_tap"
+        usage.compute[term] += taps
+        usage.compute[f"{family}.element"] += outputs
         usage.share = machine.share(planes)
+
+
+def _has_vector_loop(conv: Conv) -> bool:
+    narrow = conv.kernel[-1] <= _WIDEST_VECTOR_POOL and conv.strides[-1] <= _LONGEST_VECTOR_STRIDE
+    return narrow and prod(conv.input[:-1]) > 1

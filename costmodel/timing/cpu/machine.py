@@ -1,7 +1,7 @@
 """A CPU's caches and threads, and a kernel's account of what it uses of them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import pow
@@ -30,7 +30,7 @@ class Machine(NamedTuple):
     l2_bytes: float
     l3_bytes: float
     threads: int
-    #: All the model's weights. Each is read once a run, so together they decide where any of them is found.
+    #: All that a run passes through the caches (see `cycled_bytes`), which decides where any weight is found.
     resident_bytes: float
 
     @classmethod
@@ -126,6 +126,15 @@ def price(amounts: Amounts, costs: Costs) -> float:
 
 def activation_bytes(work: Work) -> int:
     return work.bytes - work.weight_bytes
+
+
+def cycled_bytes(works: Sequence[Work], stored_bytes: int) -> int:
+    """What a run of these kernels passes through the caches before it comes back to the same weight.
+
+    That is the weights that it reads, which leaves out most of an embedding table, and its largest tensors.
+    """
+    read = min(sum([work.weight_bytes for work in works]), stored_bytes)
+    return read + max(map(activation_bytes, {id(work): work for work in works}.values()), default=0)
 
 
 def activation_misses(machine: Machine, size: float) -> float:

@@ -2,6 +2,7 @@
 
 from functools import cache
 from math import prod
+from statistics import median
 
 from pydantic import BaseModel, ConfigDict
 
@@ -32,6 +33,8 @@ class CpuDefaults(BaseModel):
     validation_error: float
     #: By unit (see `units_ns`), then by term.
     costs: dict[str, dict[str, float]]
+    #: A calibration that lacks one of these has counted its time in another term.
+    once_merged: frozenset[str]
 
 
 @cache
@@ -63,6 +66,10 @@ def costs_ns(device: Device) -> dict[str, float]:
             f"The spec of {device.name} has an unknown term {term!r} in [fitted.cost_ns]. "
             f"{suggest(term, costs)} If another version wrote the spec, calibrate again."
         )
+    if isinstance(device.fitted, CpuFit) and device.fitted.residuals and 0 < len(fitted) < len(costs):
+        # It was calibrated before some terms existed. They follow the machine's usual speed.
+        slowness = median([cost / costs[term] for term, cost in fitted.items()])
+        costs = {term: cost * slowness * (term not in defaults().once_merged) for term, cost in costs.items()}
     return costs | fitted
 
 

@@ -18,7 +18,7 @@ _NEON_TILE_ROWS = (4, 2, 1)
 _ROWS_THAT_FILL_THE_PIPELINE = 4
 #: The second matrix is cut into strips, and the strips are taken a panel at a time.
 _STRIP_COLUMNS = 16
-_PANEL_COLUMNS = 128
+PANEL_COLUMNS = 128
 _PANEL_DEPTH = 128
 _PREPACKED_PANEL_DEPTH = 256
 #: Rows this many floats apart all fall into the same L1 set.
@@ -33,6 +33,8 @@ def sgemm(amounts: Amounts, gemm: Gemm, machine: Machine, *, packing: str | None
     m, n, k = gemm.m, gemm.n, gemm.k
     count = gemm.batch * gemm.steps
     amounts["gemm.call"] += count
+    if n == 1 and packing == "gemm.packed_element":
+        m, n, packing = 1, m, "gemm.transposed_element"
     if m == 1 and packing:
         amounts["gemv.mac"] += count * n * k
         amounts["gemv.row"] += count * (k if packing == "gemm.packed_element" else n)
@@ -73,7 +75,7 @@ def _await_operands(usage: Usage, work: Work, machine: Machine, family: str) -> 
     readers = 1 if gemm.n > gemm.m else 1 / usage.share
     await_weights(usage, family, work.weight_bytes * readers, machine)
     first, result = work.reads[0] / gemm.batch, 4 * gemm.m * gemm.n
-    panels = ceil_div(gemm.n, _PANEL_COLUMNS)
+    panels = ceil_div(gemm.n, PANEL_COLUMNS)
     reread = machine.past_l2((first + (result + 4 * gemm.k * gemm.n) / panels) * machine.threads / readers)
     usage.stalls["gemm.reread_byte"] += gemm.batch * first * panels * reread
     usage.stalls["gemm.l3_output_byte"] += gemm.batch * result * machine.past_l2(work.bytes)
@@ -90,6 +92,9 @@ def float_product(usage: Usage, work: Work, machine: Machine) -> None:
     for gemm in work.gemms:
         sgemm(usage.compute, gemm, machine, packing=_packing(work))
     usage.serial["gemm.epilogue_op"] += work.simple_ops + work.special_ops
+    if work.routine is Routine.EINSUM:
+        # It transposes its operands to suit a plain product, and the result back.
+        usage.serial["einsum.element"] += work.bytes / 4
     _await_operands(usage, work, machine, "gemm")
 
 
@@ -151,11 +156,11 @@ def block_quantized_product(usage: Usage, work: Work, machine: Machine) -> None:
     await_weights(usage, "nbits", work.weight_bytes, machine)
 
 
-def _prepacked(usage: Usage, gemm: Gemm, work: Work, machine: Machine) -> None:
+def _prepacked(amounts: Amounts, gemm: Gemm, work: Work, machine: Machine) -> None:
     if Trait.QUANTIZED in work.traits:
-        igemm(usage.compute, gemm, work)
+        igemm(amounts, gemm, work)
     else:
-        sgemm(usage.compute, gemm, machine, packing=None)
+        sgemm(amounts, gemm, machine, packing=None)
 
 
 def attention(usage: Usage, work: Work, machine: Machine) -> None:
@@ -169,7 +174,7 @@ def attention(usage: Usage, work: Work, machine: Machine) -> None:
     sgemm(usage.compute, scores, machine, packing="gemm.transposed_element")
     sgemm(usage.compute, mixing, machine, packing="gemm.packed_element")
     for projection in work.gemms[:-2]:
-        _prepacked(usage, projection, work, machine)
+        _prepacked(usage.compute, projection, work, machine)
         await_weights(usage, "gemm", work.weight_bytes, machine)
     routine = work.routine or Routine.ATTENTION
     score_count = heads * shape.q_len * shape.kv_len
@@ -188,13 +193,31 @@ def attention(usage: Usage, work: Work, machine: Machine) -> None:
 
 def recurrent(usage: Usage, work: Work, machine: Machine) -> None:
     """The hidden state's product is repeated at each step, with its weights wherever they fit."""
-    usage.share = gemm_share(work.gemms[-1], machine)
+    last = work.gemms[-1]
+    usage.share = gemm_share(last, machine)
     for gemm in work.gemms:
-        _prepacked(usage, gemm, work, machine)
-        size = 4 * gemm.n * gemm.k
-        reread = size * gemm.batch * (gemm.steps - 1)
-        usage.streaming["memory.l2_byte"] += reread
-        usage.streaming["memory.l3_read_byte"] += reread * machine.past_l2(size)
-    usage.serial["recurrent.gate_op"] += work.special_ops
+        # The inputs of all steps are projected first, which hides none of the traffic of the steps.
+        is_projection = gemm.steps == 1 < gemm.m and gemm is not last
+        amounts = Usage().compute if is_projection else usage.compute
+        if work.routine is Routine.RNN:
+            sgemm(amounts, gemm, machine, packing="gemm.transposed_element")
+        else:
+            _prepacked(amounts, gemm, work, machine)
+        for term, amount in amounts.items() if is_projection else ():
+            usage.serial[term] += amount * gemm_share(gemm, machine)
+        _reuse_weights(usage, gemm, gemm.n * gemm.k * (1 if Trait.QUANTIZED in work.traits else 4), machine)
+    cell = work.routine if work.routine in (Routine.GRU, Routine.RNN) else "recurrent"
+    usage.serial[f"{cell}.gate_op"] += work.special_ops
     usage.overhead["recurrent.setup"] += 1
-    await_weights(usage, "gemm", work.weight_bytes, machine)
+
+
+def _reuse_weights(usage: Usage, gemm: Gemm, size: int, machine: Machine) -> None:
+    """The first step finds them where the model's weights are, and the others where `size` bytes fit."""
+    if gemm.m == 1:
+        stream_weights(usage, size * gemm.batch, machine)
+    else:
+        await_weights(usage, "gemm", size * gemm.batch, machine)
+    reread = size * gemm.batch * (gemm.steps - 1)
+    usage.streaming["memory.l2_byte"] += reread
+    usage.streaming["recurrent.l3_byte"] += reread * machine.past_l2(size)
+    usage.streaming["memory.dram_byte"] += reread * machine.past_l3(size)
