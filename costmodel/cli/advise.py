@@ -1,15 +1,20 @@
 """`costmodel advise`."""
 
 import json
+from typing import Any
 
 from costmodel.cli import common
 from costmodel.cli.parallel_flags import Layouts, with_parallel_flags
+from costmodel.cli.training_flags import with_training_flags
 
 
+@with_training_flags()
 @with_parallel_flags
 def command(
     model: common.Model,
     device: common.DeviceName,
+    fallback: common.Fallback = None,
+    place: common.Place = None,
     batch: common.Batch = None,
     dims: common.Dims = None,
     shapes: common.Shapes = None,
@@ -25,15 +30,17 @@ def command(
     include_transfers: common.IncludeTransfers = False,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    training: Any = None,
     layouts: Layouts | None = None,
 ) -> None:
     """Rank the changes that would make a model faster, each with its estimated gain and the reason."""
     from costmodel.planning.advice.search import advise
 
     options = common.binding_options(batch, dims, shapes, values)
+    where = common.with_fallback(device, fallback, place) | (layouts.options(device) if layouts else {})
     advice = advise(
         model,
-        **(layouts.options(device) if layouts else {"device": device}),
+        **where,
         **{name: given for name, given in options.items() if given != {}},
         dtype=dtype,
         weight_dtype=weight_dtype,
@@ -44,6 +51,7 @@ def command(
         layout=layout,
         edits=common.parse_edits(edits),
         include_transfers=include_transfers,
+        training=training,
     )
     with common.then_written(advice, reports):
         print(json.dumps(advice.to_dict()) if as_json else advice)

@@ -29,7 +29,7 @@ def peak_tensors(estimate: Estimate) -> list[PeakTensor]:
     makers |= {name: node.name for node in estimate.rows("nodes") for name in node.outputs}
     shapes = {n: shape for k in kernels for n, shape in zip(k.outputs, k.output_shapes, strict=True)}
     enders = {(kernel.device, kernel.end_s): kernel.nodes[0] for kernel in reversed(kernels)}
-    live = [buffer for buffer in estimate.rows("buffers") if buffer.live_at_peak]
+    live = [buffer for buffer in estimate.rows("buffers") if buffer.live_at_peak and buffer.bytes]
     return [
         PeakTensor(
             buffer.name,

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 _USUAL_SLOWDOWN = 1.05
 #: Sums of times differ in their last digits with the order of the terms.
 _ROUNDING = 1 + 1e-9
-_CONDITIONS = ("device_name", "runtime", "dtype", "weight_dtype", "layout", "threads", "cuda_graph")
+_CONDITIONS = (
+    *("device_name", "runtime", "dtype", "weight_dtype", "layout", "threads", "cuda_graph", "host_cpu"),
+    *("training", "parallel"),
+)
 
 
 class Check(NamedTuple):

@@ -144,3 +144,26 @@ def test_the_printed_flags_give_the_printed_latency(capsys, tmp_path):
     assert main(["estimate", *common, *line.partition("with ")[2].split()]) == 0
     printed = capsys.readouterr().out
     assert f"Latency      {line.strip().partition(',')[0]}" in printed and "size 1001 as 1008" in printed
+
+
+def test_a_fault_whose_repair_loses_time_is_named_with_that_verdict():
+    advice = costmodel.advise(layer(heads=1, on_scores="Tanh", length=128), "epyc-7742", batch=1)
+    row = row_of(advice, "attention")
+    assert "Tanh node cap" in row.why and ("Leave it" in row.why) == (row.speedup < 1 / 1.02)
+
+
+def test_a_step_that_does_not_fit_keeps_its_batch(capsys, tmp_path):
+    graph, options = layer(length=2048), {"batch": 64, "training": costmodel.Training("sgd")}
+    row = row_of(costmodel.advise(graph, "t4", **options), "memory")
+    assert row.fits and (row.options["batch"], row.options["training"].optimizer) == (64, "sgd")
+    assert costmodel.estimate(graph, "t4", **row.options).latency_s == row.latency_s
+    path = str(save_graph(graph, tmp_path / "layer.onnx"))
+    assert main(["advise", path, "-d", "t4", "--batch", "64", "--optimizer", "sgd"]) == 0
+    assert f"fits, with --micro-batch {row.options['training'].micro_batch}\n" in capsys.readouterr().out
+
+
+def test_recomputation_is_dropped_where_there_is_room():
+    graph, full = layer(length=2048), costmodel.Training(recompute="full")
+    roomy = costmodel.estimate(graph, "t4", batch=4, training=True)
+    row = row_of(costmodel.advise(graph, "t4", batch=4, training=full), "recompute")
+    assert (row.options["training"].recompute, row.latency_s) == ("none", roomy.latency_s)

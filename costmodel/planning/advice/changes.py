@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from costmodel.hardware.spec import Device
 from costmodel.ir.program import Program
 from costmodel.ir.step import Step
 from costmodel.ir.work import Work
+from costmodel.passes.training.options import Training
 
 #: What a change asks of its user, or risks.
 ACCURACY = "may cost accuracy"
@@ -71,7 +72,7 @@ class Change:
     #: Changes of one kind and topic are alternatives.
     kind: str
     text: str
-    #: Laid over the caller's.
+    #: Laid over the caller's. Under "training" stand the fields that change.
     options: Mapping[str, Any]
     #: From the run before the change and the run after it.
     why: Callable[[Trial, Trial], str]
@@ -88,7 +89,9 @@ def overlaid(options: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str,
     merged = dict(options)
     for name, value in change.items():
         old = merged.get(name)
-        if isinstance(old, Mapping) and isinstance(value, Mapping):
+        if name == "training":
+            value = replace(old if isinstance(old, Training) else Training(), **value)
+        elif isinstance(old, Mapping) and isinstance(value, Mapping):
             value = overlaid(old, value)
         elif name in ("avoid_copies", "fuse_attention") and isinstance(old, list) and isinstance(value, list):
             value = list(dict.fromkeys([*old, *value]))

@@ -199,9 +199,10 @@ class _Search:
                 why = f"It gains {outcome.speedup:.2f}x once you {_listed(tuned, ' and ')}. Then: "
                 return self._row(alone, why=why + outcome.change.why(outcome.before, outcome.after))
         for outcome in now:
-            if outcome.change.always and outcome.speedup * _LEAST_SPEEDUP > 1:
-                row = self._row(outcome)
-                return row._replace(why=f"{row.why} It matters little on this device and runtime.")
+            if outcome.change.always:
+                row, is_a_loss = self._row(outcome), outcome.speedup * _LEAST_SPEEDUP < 1
+                verdict = "Leave it: the change loses time" if is_a_loss else "It matters little"
+                return row._replace(why=f"{row.why} {verdict} on this device and runtime.")
         return None
 
     def _combined(self, path: list[_Outcome]) -> AdviceRow:
@@ -226,13 +227,17 @@ class _Search:
         yield from [self._row(best)] if best else ()
 
     def _memory(self) -> Iterator[AdviceRow]:
-        """Where activations are what does not fit, the batch that does."""
-        batch = self._batch() or 1
+        """Where activations are what does not fit, the batch that does. A step keeps its global batch."""
+        batch, step = self._batch() or 1, self.base.estimate
+        batch = max(batch // (step.micro_batches or 1) // (step.parallel.dp if step.parallel else 1), 1)
         for _ in range(min(batch.bit_length() - 1, _MOST_HALVINGS) if self._short_of_memory else 0):
             batch //= 2
             change = Change(
                 "memory", f"Run batches of {batch:,}, to fit", {"batch": batch}, _at_the_peak, OTHER_JOB
             )
+            if step.training:
+                text = f"Sum the gradients of micro-batches of {batch:,}, to fit"
+                change = Change("memory", text, {"training": {"micro_batch": batch}}, _at_the_peak)
             outcome = self._tried(change, self.base)
             if outcome and outcome.after.estimate.fits and not outcome.after.estimate.near_memory_limit:
                 yield self._row(outcome)
@@ -240,7 +245,7 @@ class _Search:
 
 
 def _at_the_peak(before: Trial, after: Trial) -> str:
-    tensors = peak_tensors(before.estimate)
+    tensors = [tensor for tensor in peak_tensors(before.estimate) if tensor.kind == "activations"]
     largest = ", ".join(f"{tensor.name} ({size(tensor.bytes)})" for tensor in tensors[:3])
     share = sum(tensor.bytes for tensor in tensors) / before.estimate.peak_memory_bytes
     return f"Activations are {percent(share)} of the peak. The largest then are {largest}."
@@ -278,7 +283,7 @@ def _refusals(estimate: Estimate) -> set[str]:
 def _notes(estimate: Estimate, rows: Sequence[AdviceRow]) -> Iterator[str]:
     if any(ACCURACY in row.caution for row in rows):
         yield "Lower precision may cost accuracy. An estimate cannot tell how much: check on your own data."
-    if any(row.kind in ("batch", "memory") or "batches" in row.change for row in rows):
+    if any("Run batches" in row.change for row in rows):
         yield "Where the batch differs, the speedup is for each inference, and the latency for the batch."
     if estimate.inaccurate_nodes:
         share = percent(estimate.inaccurate_share)

@@ -1,9 +1,10 @@
-"""Changes of how the model is run: precision, runtime, CUDA graphs, layout, threads and batch."""
+"""Changes of how the model is run: precision, runtime, CUDA graphs, layout, threads, batch and training."""
 
 from collections.abc import Iterator
 
 from costmodel.common.units import percent, plural, seconds, size
 from costmodel.hardware.spec import Device
+from costmodel.passes.training.options import Training
 from costmodel.planning.advice.changes import ACCURACY, OTHER_JOB, Change, Subject, Trial
 
 _GPU_RUNTIMES = {
@@ -11,6 +12,11 @@ _GPU_RUNTIMES = {
     "pytorch-compile": "Compile it with torch.compile",
     "onnxruntime": "Run it in onnxruntime",
     "pytorch": "Run it in eager PyTorch",
+}
+_RECOMPUTATIONS = {
+    "none": "Recompute nothing",
+    "selective": "Recompute only attention in the backward pass",
+    "full": "Recompute each layer in the backward pass",
 }
 _TRAINING_RUNTIMES = ("pytorch", "pytorch-compile")
 _WIDE = (None, "float32", "tf32")
@@ -25,6 +31,7 @@ _LEAST_MEMORY_BOUND = 0.05
 def setting_changes(subject: Subject) -> Iterator[Change]:
     yield from _precisions(subject)
     estimate, device = subject.trial.estimate, subject.device
+    yield from _training(estimate.training) if estimate.training else ()
     if estimate.runtime == "plain":
         return
     if device.kind == "gpu":
@@ -65,6 +72,16 @@ def _precisions(subject: Subject) -> Iterator[Change]:
         if estimate.weight_dtype not in (dtype, "int4"):
             text = f"Quantise only the weights, to {dtype}"
             yield Change("weights", text, {"weight_dtype": dtype}, _lighter, ACCURACY)
+
+
+def _training(training: Training) -> Iterator[Change]:
+    for recompute, text in _RECOMPUTATIONS.items():
+        if recompute != training.recompute:
+            yield Change("recompute", text, {"training": {"recompute": recompute}}, _recomputed)
+    if not training.fused_optimizer:
+        yield Change(
+            "optimizer", "Use a fused optimiser", {"training": {"fused_optimizer": True}}, _one_update
+        )
 
 
 def _has(device: Device, dtype: str) -> bool:
@@ -112,6 +129,21 @@ def _lighter(before: Trial, after: Trial) -> str:
     return f"Memory bounds {memory} of the time, and {old} of weights become {new}. {saving}"
 
 
+def _phase_s(trial: Trial, phase: str) -> str:
+    return seconds((trial.estimate.time_by_phase_s or {}).get(phase, 0.0))
+
+
+def _recomputed(before: Trial, after: Trial) -> str:
+    old, new = (size(trial.estimate.peak_memory_bytes) for trial in (before, after))
+    times = f"{_phase_s(after, 'recompute')} in place of {_phase_s(before, 'recompute')}"
+    return f"Recomputing takes {times}, and the memory peak of {old} becomes {new}."
+
+
+def _one_update(before: Trial, after: Trial) -> str:
+    times = f"{_phase_s(after, 'optimizer')} in place of {_phase_s(before, 'optimizer')}"
+    return f"One kernel reads and writes each parameter once, so the update takes {times}."
+
+
 def _launches(trial: Trial) -> int:
     return sum(kernel.repeats for kernel in trial.estimate.rows("kernels"))
 
@@ -125,7 +157,7 @@ def _fewer_kernels(before: Trial, after: Trial) -> str:
 
 
 def _no_waiting(before: Trial, after: Trial) -> str:
-    waiting_s = sum(kernel.wait_s for kernel in before.estimate.rows("kernels"))
+    waiting_s = before.estimate.host_wait_s or 0.0
     return f"The GPU waits {seconds(waiting_s)} for the host to launch {plural(_launches(before), 'kernel')}."
 
 

@@ -135,7 +135,7 @@ def _thinned(curve: Curve) -> Curve:
 def _at_the_peak(estimate: Estimate) -> Iterator[Chart]:
     devices = estimate.rows("memory")
     fullest = max(devices, key=lambda device: device.peak_bytes).name
-    live = [tensor for tensor in peak_tensors(estimate) if tensor.device == fullest and tensor.bytes]
+    live = [tensor for tensor in peak_tensors(estimate) if tensor.device == fullest]
     shown, rest = live[:_MOST_TENSORS], live[_MOST_TENSORS:]
     if not shown:
         return

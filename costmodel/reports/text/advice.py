@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from costmodel.common.units import percent, plural, printable, seconds, size
 from costmodel.estimator.peak_tensors import peak_tensors
 from costmodel.estimator.result import Estimate
+from costmodel.passes.training.options import Training
 from costmodel.reports.text.estimate import conditions, title, warnings
 
 if TYPE_CHECKING:
@@ -35,10 +36,19 @@ def warning_lines(estimate: Estimate) -> str:
 
 def changed_options(before: Mapping[str, Any], after: Mapping[str, Any], joint: str = " ") -> str:
     """As keyword arguments. Empty where a list of nodes makes them too long to read."""
+    before, after = ({**options, **_fields(options.get("training"))} for options in (before, after))
+    after.pop("training", None)
     changed = [(name, value) for name, value in after.items() if repr(before.get(name)) != repr(value)]
     if any(isinstance(names, list) for names in dict(changed).get("edits", {}).values()):
         return ""
     return joint.join(f"{name}={value!r}" for name, value in changed)
+
+
+def _fields(training: Any) -> dict[str, Any]:
+    """Each has a flag of its own. A saved report has them as a dict."""
+    if isinstance(training, dict):
+        return training
+    return vars(training if isinstance(training, Training) else Training())
 
 
 def _row(advice: Advice, row: AdviceRow) -> Iterator[str]:
@@ -57,10 +67,11 @@ def _wrapped(text: str, lead: str) -> list[str]:
 
 
 def _peak(estimate: Estimate) -> Iterator[str]:
-    tensors = peak_tensors(estimate)
+    fullest = max(estimate.rows("memory"), key=lambda device: device.peak_bytes)
+    tensors = [tensor for tensor in peak_tensors(estimate) if tensor.device == fullest.name]
     if tensors:
         live = f"{plural(len(tensors), 'tensor')} of {size(sum(tensor.bytes for tensor in tensors))}"
-        yield f"At the memory peak there are {size(estimate.weight_bytes)} of weights, and {live}:"
+        yield f"At the memory peak there are {size(fullest.weight_bytes)} of weights, and {live}:"
     for tensor in tensors[:_MOST_TENSORS]:
         shape = f" {tensor.dtype}{list(tensor.shape)}" * bool(tensor.shape)
         held = f", held for {tensor.last_reader}" * bool(tensor.last_reader)

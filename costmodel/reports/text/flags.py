@@ -17,7 +17,7 @@ ESTIMATE_FLAGS = {
     "host_cpu": "--host-cpu",
     **{
         name: f"--{name.replace('_', '-')}"
-        for name in ("trainable", "micro_batch", "lora_rank", "lora_targets")
+        for name in ("trainable", "micro_batch", "lora_rank", "lora_targets", "recompute", "fused_optimizer")
     },
 }
 
@@ -34,7 +34,7 @@ _PLACEHOLDERS = {"(...)": "AxBx...", "[...]": "A,B,...", "True or False": "true 
 
 
 def as_flags(text: str, flags: Mapping[str, str] = ESTIMATE_FLAGS, *, is_error: bool = False) -> str:
-    """`flags` has each option's flag. Outside an error, `batch=8` states a size and is left alone."""
+    """`flags` has each option's flag. But in an error or after "with", `batch=8` only states a size."""
 
     def respelt(match: re.Match[str]) -> str:
         option, entries, value = match["option"], match["entries"], match["value"]
@@ -42,7 +42,8 @@ def as_flags(text: str, flags: Mapping[str, str] = ESTIMATE_FLAGS, *, is_error: 
             return f"Python's {match[0]}" if option == "rules" else match[0]
         if entries:
             return " ".join(f"{flag} {_entry(*entry)}" for entry in re.findall(_ENTRY, entries))
-        if value is None or (value.isdigit() and not is_error and option != "threads"):
+        is_asked_for = is_error or option == "threads" or text[: match.start()].endswith("with ")
+        if value is None or (value.isdigit() and not is_asked_for):
             return match[0]
         if value == "False":
             return f"--no-{flag[2:]}" if option == "cuda_graph" else f"no {flag}"
