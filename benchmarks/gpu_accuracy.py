@@ -1,10 +1,11 @@
 """The GPU model against public measurements. Deterministic.
 
-    python -m benchmarks.gpu_accuracy DATA [--check | --record] [--left-out [--plot PNG] [--specs FOLDER]]
+    python -m benchmarks.gpu_accuracy DATA [--check | --record]
+    python -m benchmarks.gpu_accuracy DATA --left-out [--timm CACHE] [--plot PNG] [--specs FOLDER] [--record]
 
-It scores the shipped specs, in seconds. --left-out instead refits without each family of models and each
-card, which takes minutes and gives the figures of docs/accuracy.md: run it whenever the model changes.
---specs then also does what `costmodel fit-catalog` does, from the same fits.
+It scores the shipped specs, in under a minute. --left-out instead refits without each group of families, each
+card and each source, which gives the figures of docs/accuracy.md: run it whenever the model changes.
+--timm adds the graphs that benchmarks.timm_graphs traced, and --specs writes the fit of all the rows.
 --check fails if a figure is worse than in gpu_accuracy.json, and --record rewrites those figures.
 """
 
@@ -19,20 +20,29 @@ import pandas as pd
 
 import costmodel
 from costmodel import Estimator
-from costmodel.calibration.gpu.catalog_fit import Folds, spread, spreads_of, write_specs
+from costmodel.calibration.gpu.catalog_fit import Folds, write_specs
+from costmodel.calibration.gpu.intervals import (
+    SMALL_BATCH,
+    coverage,
+    spread,
+    spreads_of,
+    trials_of,
+    with_small_batches,
+)
 from costmodel.calibration.gpu.kernel_rows import as_measured
 from costmodel.calibration.gpu.predictor import Predictor
-from costmodel.calibration.gpu.public_data import Graphs, read_public_data
+from costmodel.calibration.gpu.public_data import read_public_data
+from costmodel.hardware.gpu_fit import TERMS
 from costmodel.timing.gpu.terms import shipped_defaults, term_values
 
 RECORD = Path(__file__).with_suffix(".json")
 #: Another build of numpy's linear algebra moves a refitted figure by up to this much.
 TOLERANCE = 0.003
 COVERAGE = (0.80, 0.95)
-#: The most keys of a short sequence, in which attention is a small part of BERT's time.
-SHORT_SEQUENCE = 128
+#: The terms that describe a host.
+HOST = [list(TERMS).index(name) for name in ("call_overhead_us", "entry_us", "host_slowness")]
 #: How the TensorRT rows were timed.
-ENGINE = {"runtime": "tensorrt"}
+ENGINE = {"runtime": "tensorrt", "cuda_graph": True}
 
 
 class Figure(NamedTuple):
@@ -56,25 +66,65 @@ def shipped_figures(data, folder):
     models = model_table(data, shipped=lambda rows: data.ratios(rows, lambda row: devices[row.device]))
     for name, rows in model_groups(models, devices):
         yield Figure(name, len(rows), mean_error(rows["shipped"]))
-    values = np.array([list(term_values(each, shipped_defaults()).values()) for each in devices.values()])
+    values = np.array(
+        [list(term_values(devices[card], shipped_defaults()).values()) for card, _ in data.machines]
+    )
     for table, rows in data.test_kernels.items():
-        predictor = Predictor(data.observe_kernels(rows), data.devices)
+        predictor = Predictor(data.observe_kernels(rows), data.devices, data.machines)
         yield Figure(f"{table} (median)", len(rows), median_error(undelayed_ratios(predictor, values)))
     yield from tensorrt_figures(data, folder, costmodel.device)
-    yield from masked_attention_figures(data, folder)
+    trials = trials_of(data, lambda row: devices[row.device])
+    yield from small_batch_figures(trials, lambda source: shipped_defaults().spreads)
 
 
-def left_out_figures(folds, models, folder):
+def left_out_figures(folds, models, trials, spreads, folder):
     for name, rows in model_groups(models, folds.data.devices):
-        roofline = mean_error(rows["roofline"])
+        roofline = mean_error(rows["roofline"]) if rows["roofline"].notna().all() else None
         yield Figure(name, len(rows), mean_error(rows["unseen"]), roofline)
         yield Figure(f"{name}, card left out", len(rows), mean_error(rows["no_card"]), roofline)
         if name == "transformers, eager, NVIDIA":
             neusight = rows["pred_neusight_ms"].astype(float) / rows["measured_ms"]
             yield Figure("NeuSight's own predictions of those", len(rows), mean_error(neusight))
     yield from kernel_figures(folds)
-    yield from tensorrt_figures(folds.data, folder, folds.without().standalone)
+    yield from tensorrt_figures(folds.data, folder, folds.whole.standalone)
     yield from coverage_figures(models)
+    yield from small_batch_figures(
+        trials, lambda source: with_small_batches(spreads, [t for t in trials if t.row.source != source])
+    )
+
+
+def small_batch_figures(trials, spreads_without):
+    small = [trial for trial in trials if trial.row.batch <= SMALL_BATCH]
+    launched = [trial for trial in small if trial.is_launched_by_a_framework]
+    engines = [trial for trial in small if not trial.is_launched_by_a_framework]
+    large = [trial for trial in trials if trial.row.batch > SMALL_BATCH]
+    spreads = {source: spreads_without(source) for source in {trial.row.source for trial in trials}}
+    groups = (
+        ("TensorRT and CUDA graphs", engines, False),
+        ("unknown host", launched, False),
+        ("host_cpu from another row", [trial for trial in launched if trial.with_host], True),
+        ("the same sources above batch 8", large, False),
+    )
+    for name, rows, knows_host in groups:
+        ratios = [(t.with_host if knows_host else t.times).latency_s / t.row.latency_s for t in rows]
+        held = np.mean([coverage([t], spreads[t.row.source], knows_host) for t in rows])
+        bounds = np.array([t.interval_s(spreads[t.row.source], knows_host) for t in rows])
+        yield Figure(f"small batches, {name} (median)", len(rows), median_error(ratios))
+        yield Figure(f"interval covers, {name}", len(rows), float(held))
+        yield Figure(
+            f"width of that interval, {name}", len(rows), np.median(bounds[:, 1] / bounds[:, 0]) ** 0.5 - 1
+        )
+
+
+def show_sources(trials):
+    rows = [
+        (t.row.source, t.row.device, t.row.cells["runtime"], t.times.latency_s / t.row.latency_s - 1)
+        for t in trials
+        if t.row.batch <= SMALL_BATCH
+    ]
+    table = pd.DataFrame(rows, columns=["source", "device", "runtime", "error"])
+    by_source = table.groupby(["source", "device", "runtime"])["error"].agg(["size", "median"])
+    print(f"\nSmall batches:\n{by_source.round(2).to_string()}")
 
 
 def model_table(data, **protocols):
@@ -88,14 +138,22 @@ def model_table(data, **protocols):
     )
 
 
-def left_out_table(folds):
+def left_out_table(folds, traced):
+    data = folds.data
+
     def roofline(rows):
         plain = [row._replace(options=row.options | {"runtime": "plain"}) for row in rows]
-        return folds.data.ratios(plain, lambda row: folds.data.devices[row.device])
+        return data.ratios(plain, lambda row: data.devices[row.device])
 
-    return model_table(
-        folds.data, unseen=folds.family_left_out, no_card=folds.card_left_out, roofline=roofline
-    )
+    # No row of the transformers is fitted, so only their card is left out.
+    seen = [each._replace(family="") for each in data.observe_models(data.transformers)]
+    seen += [*data.observe_models(data.images), *(observation for _, observation in traced)]
+    more = [
+        cells | {"kind": "traced", "family": o.family, "measured_ms": 1e3 * o.latency_s}
+        for cells, o in traced
+    ]
+    models = pd.concat([model_table(data, roofline=roofline), pd.DataFrame(more)], ignore_index=True)
+    return models.assign(unseen=folds.left_out(seen), no_card=folds.left_out(seen, cards=True))
 
 
 def model_groups(models, devices):
@@ -107,11 +165,13 @@ def model_groups(models, devices):
     yield "transformers, compiled", transformers[~eager]
     for (mode, layout), rows in images.groupby(["exec", "layout"]):
         yield f"timm, {mode}, {layout}", rows
+    for mode, rows in models[models["kind"] == "traced"].groupby("exec"):
+        yield f"all of timm, {mode}", rows
 
 
 def coverage_figures(models):
     """Each interval is sized without the rows that it is tried on: by family, or by card."""
-    images = models[models["kind"] == "timm"]
+    images = models[models["kind"] != "transformer"]
     trials = (
         ("interval covers, measured card", images, "unseen", "family"),
         ("interval covers, card left out", models, "no_card", "device"),
@@ -135,15 +195,22 @@ def roofline_ratios(rows, devices):
         yield plain.latency_s / row.latency_s
 
 
+def with_their_hosts(fit, whole):
+    """The values of the specs, with the host of each measuring program as the whole fit found it."""
+    values = fit.typical_values
+    values[:, HOST] = whole.values[:, HOST]
+    return values
+
+
 def kernel_figures(folds):
     """Each table's fifth of the shapes that no fit sees."""
-    data, values = folds.data, folds.without().values()
+    data, values = folds.data, with_their_hosts(folds.whole, folds.whole)
     for table, rows in data.test_kernels.items():
-        predictor, name = Predictor(data.observe_kernels(rows), data.devices), f"{table} (median)"
-        no_card = np.zeros(len(rows))
-        for index, card in enumerate(data.devices):
-            if (own := predictor.cards == index).any():
-                no_card[own] = undelayed_ratios(predictor, folds.without(card=card).values())[own]
+        predictor, name = folds.predictor(data.observe_kernels(rows)), f"{table} (median)"
+        no_card, cards = np.zeros(len(rows)), np.array([row.device for row in rows])
+        for card in set(cards.tolist()):
+            unseen = with_their_hosts(folds.without(card=card), folds.whole)
+            no_card[cards == card] = undelayed_ratios(predictor, unseen)[cards == card]
         roofline = median_error(list(roofline_ratios(rows, data.devices)))
         yield Figure(name, len(rows), median_error(undelayed_ratios(predictor, values)), roofline)
         yield Figure(f"{name}, card left out", len(rows), median_error(no_card), roofline)
@@ -170,22 +237,6 @@ def tensorrt_figures(data, folder, device_named):
     roofline = ratios(runtime="plain")
     for name, ratio in ratios(**ENGINE).items():
         yield Figure(f"TensorRT ResNet-18, {name}", 1, abs(ratio - 1), abs(roofline[name] - 1))
-
-
-def masked_attention_figures(data, folder):
-    """NVIDIA's BERT engines, never fitted. A wrong price for their attention would show at length."""
-    table = pd.read_csv(folder / "measurements/models_small_batch.csv")
-    table = table.query("source == 'trt-bert' and dtype == 'float16' and batch * seq >= 1024")
-    graphs = Graphs(folder / "graphs/small_batch")
-
-    def ratio(row):
-        estimator, dims = data.estimator.on(row.device), {"batch": int(row.batch), "seq": int(row.seq)}
-        est = estimator.estimate(graphs[row.graph], dtype="float16", dims=dims, **ENGINE)
-        return 1e3 * est.latency_s / row.latency_ms
-
-    for is_long, rows in table.groupby(table["seq"] > SHORT_SEQUENCE):
-        name = f"TensorRT BERT with a mask, {'long' if is_long else 'short'} sequences"
-        yield Figure(name, len(rows), mean_error([ratio(row) for row in rows.itertuples()]))
 
 
 def show(figures):
@@ -242,14 +293,18 @@ def main():
         parser.error("--plot and --specs need --left-out")
     data = read_public_data(arguments.data)
     if arguments.left_out:
-        models = left_out_table(folds := Folds(data))
-        show(figures := list(left_out_figures(folds, models, arguments.data)))
+        traced = []
+        folds = Folds(data)
+        models, trials = left_out_table(folds, traced), folds.small_batch_trials()
+        images = models[models["kind"] != "transformer"]
+        spreads = spreads_of(images["unseen"], images["no_card"], trials)
+        if arguments.specs:
+            write_specs(folds.whole, spreads, arguments.specs)
+        show(figures := list(left_out_figures(folds, models, trials, spreads, arguments.data)))
         show_worst(models)
+        show_sources(trials)
         if arguments.plot:
             plot(models, arguments.plot)
-        if arguments.specs:
-            spreads = spreads_of(models["unseen"][models["kind"] == "timm"], models["no_card"])
-            write_specs(folds.without(), spreads, arguments.specs)
     else:
         show(figures := list(shipped_figures(data, arguments.data)))
     recorded, part = json.loads(RECORD.read_text()), "left out" if arguments.left_out else "shipped"

@@ -1,7 +1,7 @@
 """How far to trust a run: the band around its latency, and what else a reader should know."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from costmodel.common.caveats import GUESSED_SIZES
 from costmodel.estimator.fallback import accelerator_notes, fallback_notes
@@ -12,36 +12,53 @@ from costmodel.estimator.training import training_notes
 from costmodel.hardware.cluster import DEFAULT_LINK_GB_S
 from costmodel.ir.work import Trait
 from costmodel.timing.link import host_link
+from costmodel.timing.model import DependsOnHost
 
 if TYPE_CHECKING:
     from costmodel.estimator.distributed.training_run import ParallelStep
 
-#: The host time of one and the same call differs about this much between the machines of the public tables.
-_HOST_SPREAD = 1.7
-#: The GPU runs that validate the band keep the card busy: neither launches nor waiting take more than this.
-_MOST_LAUNCH_SHARE = 0.25
-#: Nor is more than this of their time marked, or in work of a kind that they lack.
+#: A run gets a note where it waits for its host for more than this of its time.
+_NOTED_WAIT_SHARE = 0.25
+#: The runs that validate the band have no more than this of their time marked, or in work that they lack.
 _MOST_UNVALIDATED_SHARE = 0.1
 _VALIDATED_ON_GPUS = frozenset({"float32", "tf32", "float16", "bfloat16"})
 _HOST_BOUND = (
-    "The GPU waits for the host to issue kernels, so the latency depends on your CPU. That part is fitted "
-    "to single calls, and not validated on whole models. 'costmodel calibrate --device cuda' measures it."
+    "The GPU waits for the host to issue kernels, so the latency depends on your CPU. host_cpu= names it, "
+    "and cuda_graph=True takes the host out of the run."
 )
+
+
+class HostPart(NamedTuple):
+    """A run's latency, how long its device waits for the host, and when the host has issued all."""
+
+    latency_s: float
+    waiting_s: float
+    issuing_s: float
+
+    def interval_s(self, band: tuple[float, float], host_spread: float) -> tuple[float, float]:
+        """The run lasts as long as the slower of device and host, and each may be off by its own factor."""
+        latency_s, waiting_s, issuing_s = self
+        busy_s = latency_s - waiting_s
+        low_s = max(busy_s * band[0], issuing_s / host_spread)
+        return min(low_s, latency_s * band[0]), max(latency_s * band[1], issuing_s * host_spread)
+
+
+def host_part(run: Run) -> HostPart:
+    issuing_s = max([task.issued_s for task in run.order if task.issue_s], default=0.0)
+    return HostPart(run.latency_s, _waiting_s(run), issuing_s)
 
 
 def interval_s(run: Run) -> tuple[float, float] | None:
     """From the validation errors of runs like this one, widened where a slower or faster host would show."""
-    setup, latency_s = run.setups[0], run.latency_s
+    setup, model = run.setups[0], run.models[0]
     if _is_a_parallel_step(run):
         from costmodel.estimator.distributed import evidence
 
         return evidence.interval_s(run)
-    band = run.models[0].interval(setup.evidence)
+    band = model.interval(setup.evidence)
     if band is None or not _is_validated(run):
         return None
-    issuing_s = max([task.issued_s for task in run.order if task.issue_s], default=0.0)
-    with_fast_host_s = max((latency_s - _waiting_s(run)) * band[0], issuing_s / _HOST_SPREAD)
-    return min(latency_s * band[0], with_fast_host_s), max(latency_s * band[1], issuing_s * _HOST_SPREAD)
+    return host_part(run).interval_s(band, model.host_spread if isinstance(model, DependsOnHost) else 1.0)
 
 
 def _is_a_parallel_step(run: Run) -> TypeGuard["ParallelStep"]:
@@ -55,21 +72,19 @@ def _is_validated(run: Run) -> bool:
         return False
     if len(run.setups) > 1 or any(c.reason in GUESSED_SIZES for found in run.caveats.values() for c in found):
         return False
-    if setup.device.kind == "gpu" and run.time_by_bound().get("launch", 0.0) > _MOST_LAUNCH_SHARE * latency_s:
-        return False
     unlike_s = sum([task.duration_s for task in run.order if _is_unlike_any_measured(task, setup)])
     return unlike_s + run.share_of(run.caveats) * latency_s <= _MOST_UNVALIDATED_SHARE * latency_s
 
 
 def _is_unlike_any_measured(task: KernelTask, setup: DeviceSetup) -> bool:
-    work = task.kernel.work
-    if task.is_transfer or work.collective or Trait.OPAQUE in work.traits or work.time_s is not None:
+    work, host = task.kernel.work, setup.runtime.host
+    if work.collective or Trait.OPAQUE in work.traits or work.time_s is not None:
         return True
-    return (
-        setup.device.kind == "gpu"
-        and bool(work.gemms)
-        and (work.dtype not in _VALIDATED_ON_GPUS or bool(work.weight_dtype))
-    )
+    if task.is_transfer or setup.device.kind != "gpu":
+        return task.is_transfer and not setup.is_launched
+    # Of the measured models, only engines that were built ahead ran in int8.
+    is_measured = work.dtype in _VALIDATED_ON_GPUS or (work.dtype == "int8" and bool(host and host.prepared))
+    return bool(work.gemms) and (not is_measured or bool(work.weight_dtype))
 
 
 def _waiting_s(run: Run) -> float:
@@ -116,5 +131,5 @@ def notes(run: Run) -> Iterator[str]:
     for first, second in run.cluster.assumed_pairs() if run.cluster and used else ():
         if {f"{first}->{second}", f"{second}->{first}"} & used:
             yield f"The link of {first} and {second} is taken as link_gb_s={DEFAULT_LINK_GB_S:g}."
-    if _waiting_s(run) > _MOST_LAUNCH_SHARE * run.latency_s:
+    if _waiting_s(run) > _NOTED_WAIT_SHARE * run.latency_s:
         yield _HOST_BOUND

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from math import inf
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from costmodel.common.errors import suggest
+from costmodel.hardware.gpu_migration import RETIRED
 
 
 class Term(NamedTuple):
@@ -21,31 +22,39 @@ class Term(NamedTuple):
     prior_spread: float = 0.5
     #: The physical limit, which a fit does not pass.
     most: float = inf
+    #: How far the machines that hold one card differ. The catalog keeps none of their values.
+    machine_spread: float = 0.0
 
 
 #: Cycles and bytes a cycle are those of one SM at the datasheet's clock.
 TERMS: dict[str, Term] = {
     # Launching
     "launch_us": Term(2.0, "least time of a kernel", 0.15, 0.15),
-    "gemm_latency_us": Term(1.0, "filling and draining a matrix kernel's pipeline", 0.3, 0.3),
-    "call_overhead_us": Term(18.0, "host time of one call besides issuing its kernels", 0.0, 0.3),
-    "compiled_call_us": Term(20.0, "further host time to enter a compiled function"),
-    "view_issue_us": Term(2.5, "host time of an eager view, which launches nothing"),
-    "issue_us": Term(7.0, "host time to issue an eager pointwise kernel", prior_spread=0.1),
-    "norm_issue_us": Term(18.0, "the same for a normalisation", prior_spread=0.1),
-    "matmul_issue_us": Term(14.0, "the same for a matrix product", prior_spread=0.1),
-    "linear_issue_us": Term(
-        28.0, "the same for a matrix product with a bias, or for attention", prior_spread=0.1
+    "stream_gap_us": Term(
+        0.7, "further gap before a kernel that is not part of a CUDA graph", prior_spread=0.3
     ),
-    "conv_issue_us": Term(35.0, "the same for a convolution", prior_spread=0.1),
-    "host_slowness": Term(1.0, "factor on the issue times of the machine that was measured", 0.0, 0.3, 0.0),
+    "gemm_latency_us": Term(1.0, "filling and draining a matrix kernel's pipeline", 0.3, 0.3),
+    "call_overhead_us": Term(18.0, "host time of one call besides issuing its kernels", machine_spread=0.5),
+    "entry_us": Term(
+        60.0, "a session's, engine's or compiled function's checks of its inputs", machine_spread=1.0
+    ),
+    "driver_issue_us": Term(4.0, "the driver's time to launch a kernel", prior_spread=0.2),
+    "library_issue_us": Term(4.0, "cuBLAS's or cuDNN's time to choose a product's kernel"),
+    "dispatch_us": Term(3.0, "PyTorch's time to parse a call, dispatch it and allocate its result"),
+    "layer_dispatch_us": Term(10.0, "the further operators that it dispatches for a layer with parameters"),
+    "python_us": Term(6.0, "the Python around a call: the model's own, or a compiler's"),
+    "host_slowness": Term(
+        1.0,
+        "factor on the issue times of the machine that was measured",
+        prior_spread=0.0,
+        machine_spread=0.3,
+    ),
     "staging_gb_s": Term(20.0, "rate at which the host copies an input from pageable memory to pinned"),
     "page_in_gb_s": Term(5.0, "the same for a result, whose pages it touches for the first time"),
     # Memory
     "dram_efficiency": Term(
         0.85, "share of the datasheet bandwidth that streaming reaches", 0.04, 0.05, most=0.95
     ),
-    "ecc_cost": Term(0.1, "extra DRAM time where error correction shares the bandwidth"),
     "fabric_exponent": Term(0.4, "exponent by which an SM's links grow with its share of the DRAM bandwidth"),
     "matrix_dram_efficiency": Term(
         1.0, "a matrix kernel's DRAM rate over that of streaming", 0.08, 0.05, most=1.05
@@ -57,82 +66,52 @@ TERMS: dict[str, Term] = {
     "l2_weight_share": Term(0.2, "share of L2 in which weights last from run to run", 0.3),
     "overlap": Term(2.0, "on-chip and DRAM time join as a norm of order 1 plus this; 0 is their sum", 0.3),
     # Power
-    "board_watts": Term(20.0, "power that a busy card draws whatever it does"),
-    "float32_watts": Term(2.5, "power of 128 float32 lanes for each GHz, at their peak", 0.25, 0.1),
-    "tensor_watts": Term(1.6, "the same for tensor cores of 1024 FLOPs a cycle", 0.2, 0.15),
+    "plain_core_watts": Term(2.5, "power of 128 float32 lanes for each GHz, at their peak", 0.25, 0.1),
+    "tensor_core_watts": Term(1.6, "the same for tensor cores of 1024 FLOPs a cycle", 0.2, 0.15),
     "bfloat16_power": Term(0.9, "power in bfloat16 over that in float16", 0.0, 0.15),
     "tensor_width_power": Term(0.5, "exponent by which power grows with the tensor cores' width"),
     "dram_picojoules": Term(100.0, "energy to move a byte from or to DRAM", 0.2),
-    "boost": Term(0.08, "how far a card that boosts past its datasheet's clock does so"),
     "throttle": Term(0.8, "exponent by which the clock falls once demand passes the power limit"),
     # Matrix products
     "float32_efficiency": Term(
         0.95, "share of the peak in a GEMM's main loop, on plain cores", 0.06, 0.06, most=1.0
     ),
     "tensor_efficiency": Term(0.92, "the same on tensor cores", 0.06, 0.06, most=1.0),
-    "eight_bit_efficiency": Term(0.85, "factor on it in int8 and float8", 0.1, most=1.0),
     "float32_feed_bytes_per_cycle": Term(30.0, "rate at which operands reach plain cores", 0.3, 0.15),
     "tensor_feed_bytes_per_cycle": Term(45.0, "rate at which they reach tensor cores", 0.15, 0.15),
     "feed_width_exponent": Term(0.3, "exponent by which that rate grows with the tensor cores' width"),
     "float32_store_bytes_per_cycle": Term(25.0, "rate at which plain cores write a finished tile", 0.4),
     "tensor_store_bytes_per_cycle": Term(25.0, "rate at which tensor cores write it", 0.2, 0.2),
-    "exposed_writes": Term(
-        0.5, "share of the result's DRAM time that the main loop does not hide", 0.3, most=1.0
-    ),
-    "loop_overlap": Term(3.0, "a main loop's arithmetic and loads join as a norm of this order"),
-    "eight_bit_latency_us": Term(
-        1.0, "further latency of an int8 or float8 product, which loads its scales", 0.3
-    ),
     "quantise_row_cycles": Term(200.0, "finding the scale of a row that is quantised to float8", 0.3),
-    "tile_cycles": Term(200.0, "starting a tile", 0.4),
     "step_cycles": Term(100.0, "least time of a step of 32 along k, where no other tile hides it", 0.3),
-    "tail_wave": Term(0.8, "share of the last wave's idle SM time that is lost", 0.2, most=1.0),
     "split_k_us": Term(2.0, "summing the parts of a product that is split along k", 0.3),
-    "batched_wide_tile": Term(0.3, "how far a batched float32 GEMM keeps to 128x128 tiles", 1.0, most=1.0),
-    "unaligned_penalty": Term(0.8, "extra time on tensor cores where rows have no alignment"),
-    "batched_slowness": Term(1.0, "time of a batched float32 GEMM's kernels over a single one's", 0.1),
-    "long_row_kib": Term(56.0, "rows so long that a tile's operands lie on more pages than a TLB holds", 0.3),
-    "long_row_penalty": Term(0.15, "extra time for such rows", 1.2),
-    "float32_reuse": Term(
-        50.0, "outputs that share a DRAM read of operands too large for L2, over the root of the SMs", 0.5
+    "tlb_reach_mib": Term(256.0, "the memory whose pages the address cache holds; past it, loads wait", 0.7),
+    "reuse_bytes": Term(
+        200.0, "of outputs that share a DRAM read of an operand, over the root of the SMs", 0.4
     ),
-    "tensor_reuse": Term(100.0, "the same for tensor-core kernels", 0.3),
-    "dequantise_penalty": Term(0.2, "extra arithmetic time to unpack quantised weights"),
+    "unaligned_penalty": Term(0.3, "extra time where rows have no alignment", 0.5),
     # Convolutions
     "float32_conv_efficiency": Term(
         0.85, "an implicit GEMM's rate over a GEMM's, on plain cores", 0.15, 0.1, most=1.0
     ),
-    "tensor_conv_efficiency": Term(0.9, "the same on tensor cores", 0.05, most=1.0),
-    "conv_latency_us": Term(3.0, "preparing a convolution's indices or filters", 0.5),
-    "layout_passes": Term(2.0, "passes over a tensor to turn it from or to channels last"),
-    "pointwise_layout_passes": Term(1.0, "the same for a 1x1 convolution of unaligned planes"),
-    "merged_groups_efficiency": Term(0.8, "rate over a dense convolution's, for narrow groups side by side"),
     "grouped_efficiency": Term(0.3, "the same for groups that run one by one, channels last"),
-    "planar_grouped_efficiency": Term(0.5, "the same for any groups, channels first"),
     "winograd_efficiency": Term(0.7, "share of the peak in fused Winograd F(2x2, 3x3)", 0.2, 0.15),
     "winograd_tile_cycles": Term(3000.0, "its transforms, for a block of 32 tiles and 32 filters", 0.4),
-    "large_winograd_efficiency": Term(0.7, "share of the peak in the products of F(4x4, 3x3)", 0.3, 0.15),
     "large_winograd_passes": Term(2.0, "passes over its transformed tensors", 0.3, 0.15),
     "depthwise_cycles": Term(0.15, "an output of a depthwise convolution, channels last"),
     "depthwise_tap_cycles": Term(0.025, "each of its filter's taps"),
     "planar_depthwise_cycles": Term(0.4, "an output of a depthwise convolution, channels first"),
     "planar_depthwise_tap_cycles": Term(0.05, "each of its filter's taps"),
     # Attention
-    "attention_efficiency": Term(0.8, "fused attention's main-loop rate over a GEMM's", 0.15, 0.08, most=1.0),
     "score_cycles": Term(0.03, "the softmax of one attention score", 0.4),
-    # Not fitted: it makes that kernel take about twice FlashAttention-2's time on an A100 (Dao, 2023).
-    "staged_score_cycles": Term(
-        0.17, "a score's trip through shared memory in the memory-efficient kernel", prior_spread=0.0
-    ),
     "attention_block_cycles": Term(3000.0, "starting and finishing a block of queries", 0.4),
     "attention_latency_us": Term(4.0, "filling and draining an attention kernel", 0.3, 0.2),
-    "kv_cache_latency_us": Term(3.0, "writing the KV cache, and looking up its pages", 0.3),
     "kv_cache_passes": Term(2.0, "passes over new keys and values to store them", 0.4),
     "kv_bytes_per_cycle": Term(30.0, "rate at which one SM streams keys and values", 0.3),
     "kv_split_us": Term(3.0, "joining the parts of attention that is split along the keys", 0.4),
     # Everything else
     "element_cycles": Term(0.1, "an element of a vectorised pointwise kernel", 0.2),
-    "strided_cycles": Term(0.85, "an element of a broadcasting, strided or gathering kernel", 0.15, 0.1),
+    "strided_cycles": Term(0.85, "an element of a broadcasting, strided or gathering kernel"),
     "special_cycles": Term(0.15, "an exp, erf, tanh or power", 0.5),
     "generated_cycles": Term(0.15, "an element of a kernel that a compiler generated"),
     "generated_reduce_cycles": Term(0.3, "the same where it also reduces"),
@@ -147,18 +126,15 @@ TERMS: dict[str, Term] = {
     "reduce_cycles": Term(0.3, "an element of a reduction"),
     "norm_cycles": Term(0.5, "an element of a normalisation", 0.3, 0.15),
     "norm_row_cycles": Term(300.0, "a row of a normalisation", 0.4),
-    "rms_norm_cycles": Term(0.8, "an element of a normalisation without a mean", 0.2),
-    "short_softmax_cycles": Term(0.6, "an element of a softmax whose row fits in registers", 0.3),
     "softmax_cycles": Term(0.6, "an element of a longer softmax", 0.3, 0.15),
     "softmax_row_cycles": Term(800.0, "a row of it", 0.4),
-    "norm_rows_in_flight": Term(12.0, "a norm's rows on an SM, which must stay in L2 to be read once", 0.5),
-    "softmax_rows_in_flight": Term(4.0, "the same for a softmax", 0.5),
+    "rows_in_flight": Term(12.0, "a norm's rows on an SM, which must stay in L2 to be read once", 0.5),
 }
 
 
 def _known_terms(values: dict[str, float]) -> dict[str, float]:
     for name in values:
-        if name not in TERMS:
+        if name not in TERMS and name not in RETIRED:
             raise ValueError(f"unknown term {name!r}. {suggest(name, TERMS)}")
     return values
 
@@ -190,6 +166,11 @@ class Spreads(BaseModel):
 
     measured_card: float = Field(ge=1)
     datasheet_card: float = Field(ge=1)
+    #: On the kernels of an engine, a session or a CUDA graph, which whole sources were left out for.
+    engine: float = Field(ge=1)
+    #: On the host's time: without `host_cpu`, and with it set from another model on that machine.
+    unknown_host: float = Field(ge=1)
+    known_host: float = Field(ge=1)
 
 
 class GpuDefaults(BaseModel):
@@ -197,6 +178,7 @@ class GpuDefaults(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    format: Literal[1] = 1
     data: str = ""
     spreads: Spreads | None = None
     generic: TermValues = {}

@@ -118,7 +118,7 @@ COMPILED = replace(
     EAGER,
     name="pytorch-compile",
     lower=_lower_compiled,
-    host=Host(issue_share=0.8, guards=True),
+    host=Host(issue_share=1.0, guards=True),
     allocator=Allocator(slack=None),
     missing_kernel=_missing_compiled_kernel,
     notes=partial(gpu_only_notes, "pytorch-compile"),

@@ -10,6 +10,7 @@ from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.passes.composites import DEQUANTIZE, QUANTIZE, integers_behind
 from costmodel.passes.folding import fold_and_quantise_weights
+from costmodel.passes.siblings import merge_siblings
 from costmodel.passes.spellings import einsum_as_matmul
 from costmodel.runtimes.built_ahead import (
     concatenate_in_place,
@@ -19,7 +20,7 @@ from costmodel.runtimes.built_ahead import (
 )
 from costmodel.runtimes.gpu.calls import fuse_calls
 from costmodel.runtimes.gpu.dispatch import VIEW, Style
-from costmodel.runtimes.gpu.fusion import fuse_kernels, work_of
+from costmodel.runtimes.gpu.fusion import Group, fuse_kernels, work_of
 from costmodel.runtimes.gpu.layout import lay_out
 from costmodel.runtimes.runtime import (
     EVERY_KIND,
@@ -30,7 +31,7 @@ from costmodel.runtimes.runtime import (
     gpu_only_notes,
     needs_cuda,
 )
-from costmodel.timing.model import Host
+from costmodel.timing.model import Evidence, Host
 
 #: Its capability: the card has tensor cores.
 Builder = Target[bool]
@@ -57,6 +58,7 @@ def _lower(program: Program, target: Builder) -> None:
     _read_integers(program)
     fuse_calls(program, target, fuses_attention)
     _choose_precisions(program, target)
+    merge_siblings(program, target.work_of)
     lay_out(program, target, _style(program, target))
     _fold_conversion(program)
     _add_quantised_residuals(program)
@@ -64,7 +66,7 @@ def _lower(program: Program, target: Builder) -> None:
     _vectorise_pools(program)
     store_viewed_outputs(program, target)
     # Norms and softmaxes stay library kernels when they take in a residual sum or quantise their result.
-    fuse_kernels(program, target, joins_epilogue, library_kinds=(Kind.NORM, Kind.SOFTMAX))
+    fuse_kernels(program, target, _joins, library_kinds=(Kind.NORM, Kind.SOFTMAX))
 
 
 def _is_unsupported(op: str) -> bool:
@@ -142,6 +144,13 @@ def _vectorise_pools(program: Program) -> None:
             step.work = work.with_traits(Trait.VECTORISED)
 
 
+def _joins(group: Group, step: Step) -> bool:
+    """Fused attention quantises its result as it stores it."""
+    if work_of(group.main).kind is Kind.ATTENTION:
+        return step.op == QUANTIZE
+    return joins_epilogue(group, step)
+
+
 def _missing_kernel(node: Node, work: Work, device: Device) -> Caveat | None:
     if cause := needs_cuda("Current TensorRT", device, _FIRST_CAPABILITY):
         return cause
@@ -166,9 +175,10 @@ TENSORRT = Runtime(
     capabilities=lambda device: device.has_tensor_cores,
     load=fold_and_quantise_weights,
     tf32=EVERY_KIND,
-    host=Host(issue_share=0.8, prepared=True),
+    host=Host(issue_share=1.0, prepared=True),
     # An engine plans its activations' addresses ahead, which leaves few gaps.
     allocator=Allocator(slack=0.05),
+    evidence={"gpu": Evidence.MODELS},
     missing_kernel=_missing_kernel,
     notes=_notes,
 )

@@ -28,8 +28,7 @@ class Evidence(IntEnum):
     """What the predictions for a runtime were checked against."""
 
     NONE = 0
-    KERNELS = 1
-    MODELS = 2
+    MODELS = 1
 
 
 class Conditions(NamedTuple):
@@ -84,3 +83,12 @@ class StagesCopies(Protocol):
     """A time model whose host has a part in each copy to or from the device."""
 
     def staging_s(self, size_bytes: int, to_host: bool) -> float: ...
+
+
+@runtime_checkable
+class DependsOnHost(Protocol):
+    """A time model whose host launches the kernels."""
+
+    #: The factor by which the host's times may be off.
+    @property
+    def host_spread(self) -> float: ...

@@ -15,7 +15,7 @@ def term_factors(device: Device, fit: TrainingFit) -> tuple[tuple[str, float], .
     if (power := fit.tensor_power.get(architecture_of(device))) is None:
         return ()
     benchmarked = term_values(device, shipped_defaults())["bfloat16_power"]
-    return ("tensor_watts", power), ("bfloat16_power", _BFLOAT16_POWER / benchmarked)
+    return ("tensor_core_watts", power), ("bfloat16_power", _BFLOAT16_POWER / benchmarked)
 
 
 def retimed(work: Work, timing: Timing, device: Device, trainer: TrainerFit, host: Host) -> Timing:

@@ -12,7 +12,8 @@ from costmodel.hardware.gpu_fit import GpuFit
 from costmodel.ir.work import Trait
 from costmodel.timing.gpu.terms import shipped_defaults, term_values
 
-CARD = costmodel.device("a10g")
+#: A kernel that is timed alone has no model's Python around it.
+CARD = costmodel.device("a10g").replace(fitted=GpuFit(values={"python_us": 1e-6}))
 
 
 def timings_of(card, timing="graph", runtime="tensorrt"):

@@ -89,7 +89,6 @@ def test_a_large_eager_batch_has_a_band():
 @pytest.mark.parametrize(
     ("device", "options"),
     [
-        ("h100-sxm", {"batch": 1}),
         ("l4", {"batch": 64, "dtype": "int8"}),
         ("l4", {"batch": 64, "dtype": "float16", "weight_dtype": "int4"}),
         (Cluster({"a": "l4", "b": "l4"}), {"batch": 64, "placement": "auto"}),

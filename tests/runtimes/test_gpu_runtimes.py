@@ -63,9 +63,13 @@ def test_waiting_for_the_host_is_noted():
     assert any("depends on your CPU" in note for note in costmodel.estimate("resnet50", "h100-sxm").notes)
 
 
-def test_the_cuda_provider_says_that_it_is_not_validated():
-    est = costmodel.estimate("resnet50", "l4", runtime="onnxruntime")
-    assert est.interval_s is None and any("not validated" in note for note in est.notes)
+@pytest.mark.parametrize("runtime", ["pytorch", "pytorch-compile", "onnxruntime", "tensorrt"])
+def test_a_small_batch_has_a_band_that_a_known_host_narrows(runtime):
+    unknown, known = (
+        costmodel.estimate("resnet50", "h100-sxm", runtime=runtime, host_cpu=h) for h in (None, 1)
+    )
+    assert unknown.interval_s[0] <= known.interval_s[0] < known.latency_s < known.interval_s[1]
+    assert known.interval_s[1] < unknown.interval_s[1]
 
 
 def test_transfers_have_lanes_of_their_own():

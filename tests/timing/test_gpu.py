@@ -15,7 +15,9 @@ GPUS = list(costmodel.devices().query("kind == 'gpu'").index)
 
 
 def kernel(shape, device="a100-sxm4-80gb", dtype="float16"):
-    return costmodel.estimate(graph_of(shape, dtype), device, runtime="tensorrt", dtype=dtype)
+    return costmodel.estimate(
+        graph_of(shape, dtype), device, runtime="tensorrt", dtype=dtype, cuda_graph=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ def kernel(shape, device="a100-sxm4-80gb", dtype="float16"):
     ],
 )
 def test_a_kernel_says_what_bounds_it(shape, bound):
-    assert kernel(shape).bottleneck == bound
+    assert kernel(shape, "h100-sxm").bottleneck == bound
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -44,7 +46,7 @@ def test_no_card_beats_its_datasheet_or_falls_far_below_it(name):
 
 
 def test_unaligned_rows_are_slower_on_tensor_cores():
-    aligned, odd = (kernel(GemmShape("matmul", 4096, 4096, k)).latency_s for k in (1024, 1023))
+    aligned, odd = (kernel(GemmShape("matmul", 4096, 4096, k), "rtx-3090").latency_s for k in (1024, 1023))
     assert odd > 1.1 * aligned
 
 

@@ -28,12 +28,12 @@ NONE, ENDLESS = 1e-6, 1e6
 
 
 def ideal(name):
-    if name.endswith(("_per_cycle", "_reuse")):
+    if name.endswith(("_per_cycle", "reuse_bytes", "_reach_mib")):
         return ENDLESS
     return 1.0 if name.endswith(("_efficiency", "_share", "_slowness")) else NONE
 
 
-IDEAL = {name: ideal(name) for name in TERMS} | {"loop_overlap": 4.0, "overlap": 3.0, "throttle": 1.0}
+IDEAL = {name: ideal(name) for name in TERMS} | {"overlap": 3.0, "throttle": 1.0}
 
 
 def timing(work, facts=FAST_MEMORY, host=Host(), resident_bytes=0, **terms):  # noqa: B008
@@ -58,7 +58,7 @@ def test_bytes_pass_at_the_reached_share_of_the_bandwidth():
     work = moving(80_000_000)
     assert us(work, {}) == 100 and timing(work, {}).bound == "memory"
     assert us(work, {}, dram_efficiency=0.8) == 125
-    assert us(work, {"inline_ecc": True}, ecc_cost=0.1) == 110
+    assert us(work, {"inline_ecc": True}) == 100 * 16 / 15
 
 
 def test_half_of_what_just_fills_l2_misses_it():
@@ -86,13 +86,14 @@ def test_two_equally_busy_resources_stall_each_other():
         (Kind.ELEMENTWISE, [Trait.PER_CHANNEL], "planar_batch_norm_cycles"),
         (Kind.ELEMENTWISE, [Trait.PER_CHANNEL, Trait.CHANNELS_LAST], "batch_norm_cycles"),
         (Kind.COPY, [], "copy_cycles"),
+        (Kind.COPY, [Trait.FILL], "element_cycles"),
         (Kind.GATHER, [], "strided_cycles"),
         (Kind.POOL, [], "planar_pool_tap_cycles"),
         (Kind.POOL, [Trait.WHOLE_IMAGE], "reduce_cycles"),
         (Kind.REDUCE, [], "reduce_cycles"),
         (Kind.NORM, [], "norm_cycles"),
-        (Kind.NORM, [Trait.RMS], "rms_norm_cycles"),
-        (Kind.SOFTMAX, [], "short_softmax_cycles"),
+        (Kind.NORM, [Trait.RMS], "norm_cycles"),
+        (Kind.SOFTMAX, [], "softmax_cycles"),
     ],
 )
 def test_each_loop_pays_its_own_cycles_an_element(kind, traits, term):
@@ -101,25 +102,25 @@ def test_each_loop_pays_its_own_cycles_an_element(kind, traits, term):
 
 def test_a_card_that_boosts_runs_its_cycles_faster():
     work = loop(Kind.ELEMENTWISE, 0)("float32", 10_000, 1000)
-    assert us(work, FAST_MEMORY | {"boosts_past_clock": True}, element_cycles=1, boost=0.25) == 80
+    assert us(work, FAST_MEMORY | {"boosts_past_clock": True}, element_cycles=1) == 100 / 1.11
 
 
 def test_a_row_goes_to_one_sm_and_a_short_softmax_pads_it():
     norm, softmax = loop(Kind.NORM, 0), loop(Kind.SOFTMAX, 0)
     assert [us(norm("float32", rows, 5000), norm_cycles=1) for rows in (1, 100, 200)] == [5, 5, 10]
-    assert us(softmax("float32", 1000, 513), short_softmax_cycles=1) == 10.24
+    assert us(softmax("float32", 1000, 513), softmax_cycles=1) == 10.24
 
 
 def test_rows_that_leave_l2_are_read_again():
     norm, softmax = (loop(kind, 0)("float32", 1000, 10_000) for kind in (Kind.NORM, Kind.SOFTMAX))
-    assert us(norm, {}, norm_rows_in_flight=1) == 150 and us(softmax, {}, softmax_rows_in_flight=1) == 200
+    assert us(norm, {}, rows_in_flight=1) == 150 and us(softmax, {}, rows_in_flight=1) == 200
 
 
 def test_a_generated_loop_is_the_librarys_unless_it_must_compute_indices():
     plain = loop(Kind.REDUCE, 0, traits=[Trait.GENERATED])("float32", 10_000, 1000)
     stretching = plain._replace(reads=(*plain.reads, 4000))
     written_out_norm = stretching._replace(writes=plain.reads)
-    terms = {"reduce_cycles": 1, "rms_norm_cycles": 2, "generated_reduce_cycles": 3}
+    terms = {"reduce_cycles": 1, "norm_cycles": 2, "generated_reduce_cycles": 3}
     assert [us(work, **terms) for work in (plain, written_out_norm, stretching)] == [100, 200, 300]
 
 
@@ -127,7 +128,7 @@ def test_a_product_that_fills_the_card_runs_at_its_peak_times_the_efficiency():
     """1280 x 1280 is one tile of 128 x 128 for each SM, and a step along k takes it 32 or 128 cycles."""
     assert us(product("float16", 1, 1280, 1280, 1000)) == 32
     assert us(product("float32", 1, 1280, 1280, 1000), float32_efficiency=0.8) == 160
-    assert us(product("int8", 1, 1280, 1280, 1000), eight_bit_efficiency=0.5, eight_bit_latency_us=3) == 35
+    assert us(product("int8", 1, 1280, 1280, 1000), gemm_latency_us=3) == 16 + 3
 
 
 def test_stated_arithmetic_runs_as_a_full_main_loop():
@@ -135,10 +136,36 @@ def test_stated_arithmetic_runs_as_a_full_main_loop():
     assert us(work, tensor_efficiency=0.5) == 2000
 
 
-def test_a_last_wave_costs_its_share_of_the_idle_time():
-    """A product of 16 x 16 is one tile, at half a cycle a step. 150 of them are a wave and a half."""
-    work = product("float16", 150, 16, 16, 20_000)
-    assert [us(work, tail_wave=share) for share in (NONE, 0.5, 1)] == [15, 17.5, 20]
+def test_a_last_wave_takes_as_long_as_a_full_one():
+    """A product of 16 x 16 is one tile, at half a cycle a step."""
+    assert [us(product("float16", tiles, 16, 16, 20_000)) for tiles in (100, 101, 200)] == [10, 20, 20]
+
+
+def test_a_tile_alone_on_its_sm_waits_for_each_step():
+    """A step is 64 bytes deep, so TF32 takes twice as many as float16."""
+    work = product("float16", 1, 16, 16, 256)
+    assert [us(work._replace(dtype=dtype), step_cycles=1000) for dtype in ("float16", "tf32")] == [8, 16]
+
+
+def test_a_matrix_vector_product_is_bound_by_its_weights():
+    size = 2 * 4096 * 4096
+    work = product("float16", 1, 1, 4096, 4096)._replace(weight_bytes=size)
+    assert us(work, {}) == 1e6 * work.bytes / 800e9 and timing(work, {}).bound == "memory"
+
+
+def test_long_rows_outrun_the_address_cache():
+    """A wave reads 2,560 rows of 4,096 bytes: 10 MiB. At its reach, half of the loads miss."""
+    assert us(product("float32", 1, 1280, 1280, 1024), tlb_reach_mib=10) == 131.072 * 1.5
+
+
+def test_a_kernel_follows_sooner_in_a_cuda_graph():
+    hosts = Host(issue_share=1.0), Host(replays=True)
+    assert [us(moving(8), host=host, launch_us=2, stream_gap_us=1) for host in hosts] == [3, 2]
+
+
+def test_plain_cores_sum_float16_at_the_float32_rate():
+    facts = FAST_MEMORY | {"compute_capability": "6.0", "peak_tflops": {"float32": 25.6, "float16": 51.2}}
+    assert us(product("float16", 1, 1280, 1280, 1000), facts) == 128
 
 
 def test_operands_reach_an_sm_at_a_limited_rate():
@@ -146,9 +173,9 @@ def test_operands_reach_an_sm_at_a_limited_rate():
     assert us(product("float16", 100, 16, 16, 1000), tensor_feed_bytes_per_cycle=4) == 16
 
 
-def test_a_tile_is_started_and_stored():
+def test_a_tile_is_stored():
     work = product("float16", 100, 16, 16, 16)
-    assert us(work, tile_cycles=4000, tensor_store_bytes_per_cycle=0.128) == 4 + 4 + 0.008
+    assert us(work, tensor_store_bytes_per_cycle=0.128) == 4 + 0.008
 
 
 def test_a_deep_product_is_split_over_idle_sms_where_that_pays():
@@ -163,13 +190,18 @@ def test_odd_rows_pay_the_whole_penalty_for_alignment():
 
 def test_narrow_weights_are_unpacked_in_the_main_loop():
     work = product("float16", 1, 1280, 1280, 1000)._replace(weight_dtype="int4")
-    assert us(work, dequantise_penalty=0.25) == 40
+    assert us(work) == 32 * 1.2
+    plain = product("float32", 1, 1280, 1280, 1000)
+    fed_slowly = {"float32_feed_bytes_per_cycle": 4}
+    assert (
+        timing(plain._replace(weight_dtype="int8"), **fed_slowly).time_s >= timing(plain, **fed_slowly).time_s
+    )
 
 
 def test_the_clock_falls_with_the_power_that_is_missing():
     """The cores would draw 400 W, four times the limit."""
     work = product("float16", 1, 1280, 1280, 1000)
-    assert us(work, FAST_MEMORY | {"power_w": 100}, tensor_watts=4, throttle=0.5) == 64
+    assert us(work, FAST_MEMORY | {"power_w": 100}, tensor_core_watts=4, throttle=0.5) == 64
 
 
 def test_a_recurrence_launches_at_every_step():
@@ -183,22 +215,23 @@ def test_a_convolution_is_an_implicit_product():
         convolution(3)("float16", 2, 80, 64, 128),
         convolution(3, traits=())("float16", 2, 80, 64, 128),
     )
-    assert us(last, tensor_conv_efficiency=0.5, conv_latency_us=5) == 2 * 576 * 0.032
-    assert us(planar, conv_latency_us=5, launch_us=1) == 576 * 0.032 + 5 + 1 + 2
+    assert us(last, launch_us=1) == 576 * 0.032 + 1
+    # Three more kernels change the layouts, and one prepares indices.
+    assert us(planar, launch_us=1) == 576 * 0.032 + 1 + 3 + 1
 
 
 def test_a_planar_convolution_on_tensor_cores_changes_layout():
-    work = convolution(3, traits=())("float16", 2, 80, 64, 128)
-    once_s, twice_s = (timing(work, {}, layout_passes=passes).time_s for passes in (1, 2))
-    assert twice_s - once_s == pytest.approx(work.bytes / 800e9, rel=2e-3)
+    last, planar = (convolution(3, traits=t)("float16", 2, 80, 64, 128) for t in ([Trait.CHANNELS_LAST], ()))
+    more_s = timing(planar, {}).time_s - timing(last, {}).time_s
+    assert more_s == pytest.approx(2 * planar.bytes / 800e9, rel=2e-3)
 
 
 def test_winograd_takes_16_multiplies_for_36_or_36_for_144():
     work, direct_us = convolution(3)("float32", 2, 80, 64, 128), 576 * 0.128
-    assert us(work, winograd_efficiency=NONE, large_winograd_efficiency=NONE) == direct_us
-    assert us(work, large_winograd_efficiency=NONE) == direct_us * 16 / 36
+    assert us(work, winograd_efficiency=NONE) == direct_us
+    assert us(work, {"memory_bandwidth_gb_s": 1e6}, large_winograd_passes=ENDLESS) == direct_us * 16 / 36
     padding = 832 / 800 * 80 / 64
-    assert us(work, winograd_efficiency=NONE) == direct_us * 36 / 144 * padding
+    assert us(work) == direct_us * 36 / 144 * padding
 
 
 def test_a_depthwise_convolution_pays_for_outputs_and_taps():
@@ -223,7 +256,7 @@ def test_only_attention_with_a_cache_pays_to_write_it():
     bare, cached = (
         attention(True, traits)("float16", 100, 128, 896, 64) for traits in ([], [Trait.KV_CACHE])
     )
-    assert us(bare, kv_cache_latency_us=5) == 32.768 and us(cached, kv_cache_latency_us=5) == 32.768 + 5
+    assert us(bare, launch_us=5) == 32.768 + 5 and us(cached, launch_us=5) == 32.768 + 10
 
 
 def test_decoding_splits_the_keys_over_idle_sms():
@@ -234,12 +267,12 @@ def test_decoding_splits_the_keys_over_idle_sms():
 def test_the_memory_efficient_kernel_stages_its_scores_and_loads_the_mask():
     """Two waves of 64 queries. For each key they load 256 bytes, and 128 of the mask."""
     work = attention(traits=[Trait.MASK])("float16", 100, 128, 1024, 64)
-    assert us(work, staged_score_cycles=0.25) == 2 * 32.768
+    assert us(work) == 32.768 * (1 + 0.17 / 0.25)
     assert us(work, kv_bytes_per_cycle=1) == 2 * 1.024 * 384
 
 
 def test_float32_attention_is_three_products_in_tf32():
-    assert us(attention()("float32", 100, 128, 1024, 64)) == 32.768 * 2 * 3
+    assert us(attention()("float32", 100, 128, 1024, 64)) == 32.768 * (2 * 3 + 0.17 / 0.25)
 
 
 def test_unfused_attention_passes_its_scores_through_memory_four_times():
@@ -294,9 +327,14 @@ def test_the_memory_efficient_kernel_takes_about_twice_flashs_time_on_an_a100():
 
 def test_the_host_issues_each_kernel_at_its_own_cost():
     def issue_us(work, host):
-        terms = {"issue_us": 5, "conv_issue_us": 30, "view_issue_us": 1, "host_slowness": 2}
-        return pytest.approx(1e6 * timing(work, host=host, **terms).issue_s)
+        terms = {"driver_issue_us": 1, "library_issue_us": 2, "dispatch_us": 10, "layer_dispatch_us": 20}
+        return pytest.approx(
+            1e6 * timing(work, host=host, python_us=100, host_slowness=2, **terms).issue_s / 2
+        )
 
     works = moving(8), convolution(1)("float32", 1, 8, 8), Work(Kind.VIEW, "float32")
-    assert [issue_us(work, Host(1.0, interprets=True)) for work in works] == [10, 60, 2]
-    assert [issue_us(work, Host(0.5)) for work in works] == [5, 30, 0]
+    assert [issue_us(work, Host(1.0, interprets=True)) for work in works] == [111, 135, 110]
+    assert [issue_us(work, Host(1.0, guards=True)) for work in works] == [101, 135, 0]
+    assert [issue_us(work, Host(1.0)) for work in works] == [1, 5, 0]
+    assert [issue_us(work, Host(1.0, prepared=True)) for work in works] == [1, 1, 0]
+    assert [issue_us(work, Host(replays=True)) for work in works] == [0, 0, 0]

@@ -27,7 +27,7 @@ def fit_card(device: DeviceLike, timings: Tables, *, data: str = "") -> Device:
     Terms that the timings say nothing about keep the values that `device` had. `data` describes the timings.
     """
     device = _fittable(device)
-    rows = [row._replace(device=device.name) for row in _rows_of(device, read_timings(timings))]
+    rows = [row._replace(device=device.name, source="") for row in _rows_of(device, read_timings(timings))]
     return _fit(device, observe_kernels(rows, {device.name: device}), data)
 
 
@@ -49,7 +49,8 @@ def _fit(device: Device, observations: list[Observation], data: str) -> Device:
     _check_scale(device, float(np.median(predictor.measured_s / predictor.latencies_s(start[None]))))
 
     spreads = [
-        np.linalg.norm([t.architecture_spread, t.card_spread, _SOFTWARE_SPREAD]) for t in TERMS.values()
+        np.linalg.norm([t.architecture_spread, t.card_spread, t.machine_spread, _SOFTWARE_SPREAD])
+        for t in TERMS.values()
     ]
     ((factors,),) = solve(predictor, start, [Level([0], np.array(spreads))])
     errors = predictor.latencies_s((start * factors)[None]) / predictor.measured_s - 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
 
-from costmodel.calibration.gpu.kernel_graphs import graph_of
+from costmodel.calibration.gpu.kernel_graphs import GemmShape, graph_of
 from costmodel.calibration.gpu.observation import Lowered, Measured, Observation, lowered, series_of
 from costmodel.calibration.gpu.timing_tables import KernelTiming
 from costmodel.common.errors import FileError, GraphError
@@ -24,6 +24,9 @@ def as_measured(row: KernelTiming) -> Measured:
     if row.runtime == "tensorrt":
         # It stands for any library's bare kernel, whose host we know nothing of.
         options["cuda_graph"] = True
+        if row.dtype == "float8" and isinstance(row.shape, GemmShape):
+            # A library finds the scales as it runs, where an engine's are fixed.
+            options["runtime"] = "pytorch"
     return Measured(graph, options, row.timing, row.latency_s)
 
 
@@ -44,5 +47,7 @@ def observe_kernels(rows: Iterable[KernelTiming], devices: Mapping[str, Device])
         key = (row.shape, row.dtype, row.layout, row.runtime, tensor_cores)
         if key not in known:
             known[key] = _lowered_row(estimators[row.device], row)
-        observations.append(Observation(row.device, known[key], row.timing, row.latency_s, series_of(row)))
+        observations.append(
+            Observation(row.device, known[key], row.timing, row.latency_s, series_of(row), source=row.source)
+        )
     return observations

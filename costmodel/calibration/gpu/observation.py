@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from costmodel.calibration.gpu.kernel_graphs import AttentionShape
 from costmodel.calibration.gpu.timing_tables import KernelTiming
+from costmodel.estimator.lowering import HOST_MEMORY
 from costmodel.estimator.options import Options
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.sources import GraphLike
-from costmodel.ir.work import Work
+from costmodel.ir.work import Kind, Work
+from costmodel.timing.link import transfer_time
 from costmodel.timing.model import Host
 
 
@@ -29,6 +31,9 @@ class Lowered(NamedTuple):
     #: Each distinct kernel and how often it runs, in the order of their first runs.
     kernels: tuple[tuple[Work, int], ...]
     resident_bytes: int
+    #: The bytes copied to the card and back, and their time on the link.
+    copied_bytes: tuple[int, int] = (0, 0)
+    link_s: float = 0.0
 
 
 class Observation(NamedTuple):
@@ -41,13 +46,32 @@ class Observation(NamedTuple):
     is_model: bool = False
     #: Time that the measuring program itself added.
     delay_s: float = 0.0
+    #: Who measured it. Each source's card sits in a machine of its own, whose host is fitted with it.
+    source: str = ""
+    #: The most independent measurements that its series counts as.
+    worth: float = 25.0
+    #: It multiplied zeros on tensor cores.
+    on_zeros: bool = False
+    #: Of a model: networks that share their blocks are left out of a fit together.
+    family: str = ""
+
+    @property
+    def machine(self) -> tuple[str, str]:
+        return self.device, self.source
 
 
 def lowered(estimate: Estimate) -> Lowered:
     counts: Counter[Work] = Counter()
-    for task in estimate._run.order:
-        counts[task.kernel.work] += task.repeats
-    return Lowered(estimate._run.setups[0].host or Host(), tuple(counts.items()), estimate.weight_bytes)
+    run, copied, link_s = estimate._run, [0, 0], 0.0
+    for task in run.order:
+        if link := run.lowered.costs[task.kernel.cost].link:
+            copied[task.kernel.device == HOST_MEMORY] += task.kernel.work.bytes
+            link_s += transfer_time(link, task.kernel.work.bytes).time_s
+        else:
+            work = task.kernel.work
+            counts[work._replace(kind=Kind.VIEW) if task.kernel.elided else work] += task.repeats
+    host = run.setups[0].host or Host()
+    return Lowered(host, tuple(counts.items()), estimate.weight_bytes, (copied[0], copied[1]), link_s)
 
 
 def series_of(row: KernelTiming) -> Hashable:

@@ -42,6 +42,7 @@ _KIN = {
     "resnet": ("resnet", "resnext", "seresnet"),
     "mobilenet": ("mobilenet", "efficientnet", "ghostnet"),
     "vgg": ("vgg", "repvgg"),
+    "bert": ("bert", "minilm"),
     "mixer": ("mixer", "resmlp"),
 }
 #: How far a graph's parameters, and its MACs at another image size, may be from the table's.
@@ -51,6 +52,8 @@ KERNEL_TABLES = ("gemm", "gemm_llm", "vector", "conv", "attention")
 _TEST_SHAPE_EVERY = 5
 #: More rows of one series slow the fit and change little.
 _MOST_FITTED_A_SERIES = 250
+#: A series of timm has many networks, and one of the small batches few, each at several sizes.
+_IMAGE_SERIES_WORTH, _SMALL_BATCH_SERIES_WORTH = 100, 10
 #: Convolutions this small take a GPU a few tens of microseconds.
 _FEW_CHANNELS, _FEW_PRODUCTS = 128, 15_000_000
 
@@ -65,8 +68,12 @@ class ModelTiming(NamedTuple):
     cells: Mapping[str, str]
 
     @property
+    def source(self) -> str:
+        return self.cells.get("source", "timm")
+
+    @property
     def family(self) -> str:
-        stem = re.split(r"v\d|[\d_]", self.model)[0]
+        stem = re.split(r"v\d|[\d_]", self.model.removeprefix("tv_").removeprefix("hf_"))[0]
         return next((family for family, stems in _KIN.items() if stem in stems), stem)
 
 
@@ -74,7 +81,7 @@ class Graphs:
     """ONNX files by model name, each read once."""
 
     def __init__(self, folder: Path) -> None:
-        self._paths = {path.stem: path for path in folder.glob("*.onnx")}
+        self._paths = {path.stem: path for path in folder.rglob("*.onnx")}
         self.checked_graphs: dict[str, CheckedGraph] = {}
 
     def __contains__(self, model: str) -> bool:
@@ -160,6 +167,39 @@ def _shapes_of(
     return None if is_other else shapes
 
 
+def small_batch_timings(path: Path, graphs: Graphs) -> list[ModelTiming]:
+    switches = ("cuda_graph", "include_transfers")
+    table = read_table(
+        path, ("source", "graph", "device", "runtime", "dtype", "batch", "latency_ms", *switches)
+    )
+    timings = []
+    for row, (batch, latency_ms) in enumerate(
+        zip(table.numbers("batch"), table.numbers("latency_ms"), strict=True)
+    ):
+        cells = {name: column[row] for name, column in table.columns.items()}
+        options: Options = {
+            "runtime": cells["runtime"],
+            "dtype": cells["dtype"] or None,
+            "batch": int(batch),
+            "dims": {"seq": int(cells["seq"])} if cells.get("seq") else None,
+            "layout": "channels_last" if "channels-last" in cells.get("note", "") else None,
+            "cuda_graph": cells["cuda_graph"] == "True",
+            "include_transfers": cells["include_transfers"] == "True",
+        }
+        if cells["graph"] in graphs:
+            timings.append(
+                ModelTiming(cells["graph"], cells["device"], int(batch), options, latency_ms / 1e3, cells)
+            )
+    return timings
+
+
+def may_be_fitted(row: ModelTiming) -> bool:
+    """Not where other kernels ran than today's runtime makes of the graph. Such rows only check the model."""
+    runtime, version, note = row.cells["runtime"], row.cells["version"], row.cells["note"]
+    is_old = (runtime == "tensorrt" and version.startswith(("7.", "8.0"))) or "nightly" in version
+    return not (is_old or note in ("plugins", "fused offline"))
+
+
 class PublicData(NamedTuple):
     devices: dict[str, Device]
     graphs: Graphs
@@ -169,18 +209,34 @@ class PublicData(NamedTuple):
     images: list[ModelTiming]
     #: Never fitted, and neither are the shapes of their kernels.
     transformers: list[ModelTiming]
+    #: From batch 1 up, under every runtime.
+    small_batches: list[ModelTiming]
     #: By series: see `_harness_delays_s`.
     delays_s: dict[Hashable, float]
     #: Shared, so that each graph is bound and lowered as seldom as may be.
     estimator: Estimator
 
+    @property
+    def fitted_models(self) -> list[ModelTiming]:
+        return [*self.images, *filter(may_be_fitted, self.small_batches)]
+
+    @property
+    def machines(self) -> list[tuple[str, str]]:
+        tested = [row for rows in self.test_kernels.values() for row in rows]
+        models = [*self.images, *self.transformers, *self.small_batches]
+        kernels = {(row.device, row.source) for row in (*self.fitted_kernels, *tested)}
+        return sorted(kernels | {(row.device, row.source) for row in models})
+
     def observations(self) -> list[Observation]:
-        """The fitted kernels, then the image models."""
-        return self.observe_kernels(self.fitted_kernels) + self.observe_models(self.images)
+        """The fitted kernels, then the fitted models."""
+        return self.observe_kernels(self.fitted_kernels) + self.observe_models(self.fitted_models)
 
     def observe_kernels(self, rows: list[KernelTiming]) -> list[Observation]:
         observations = observe_kernels(map(_as_timed, rows), self.devices)
-        return [each._replace(delay_s=self.delays_s.get(each.series, 0.0)) for each in observations]
+        return [
+            each._replace(delay_s=self.delays_s.get(each.series, 0.0), on_zeros=_is_on_zeros(row))
+            for each, row in zip(observations, rows, strict=True)
+        ]
 
     def observe_models(self, rows: list[ModelTiming]) -> list[Observation]:
         return [
@@ -189,8 +245,11 @@ class PublicData(NamedTuple):
                 lowered(self.graphs.estimate(self.estimator.on(self.devices[row.device]), row)),
                 "wall",
                 row.latency_s,
-                (row.device, row.options["runtime"], row.options.get("layout")),
+                (row.source, row.device, row.options["runtime"], row.options.get("layout")),
                 is_model=True,
+                source=row.source,
+                family=row.family,
+                worth=_IMAGE_SERIES_WORTH if row.source == "timm" else _SMALL_BATCH_SERIES_WORTH,
             )
             for row in rows
         ]
@@ -209,6 +268,7 @@ def read_public_data(folder: PathLike) -> PublicData:
     estimator = Estimator("h100-sxm")
     images = image_timings(tables / "models_timm_gpu.csv", graphs, estimator)
     transformers = transformer_timings(tables / "models_transformer.csv", graphs)
+    small = small_batch_timings(tables / "models_small_batch.csv", graphs)
     if not (images and transformers):
         raise FileError(
             f"{folder} lacks the graphs of the measured models. Put them in graphs/ as NAME.onnx."
@@ -218,10 +278,18 @@ def read_public_data(folder: PathLike) -> PublicData:
     every = [row for rows in kernels.values() for row in rows]
     fitted = [row for row in every if not _is_test(row.shape) and _sizes(row.shape) not in reserved]
     tests = {name: [row for row in rows if _is_test(row.shape)] for name, rows in kernels.items()}
-    names = sorted({row.device for row in every} | {row.device for row in (*images, *transformers)})
+    names = sorted({row.device for row in every} | {row.device for row in (*images, *transformers, *small)})
     devices = {name: catalog.device(name).datasheet() for name in names}
     return PublicData(
-        devices, graphs, _thinned(fitted), tests, images, transformers, _harness_delays_s(fitted), estimator
+        devices,
+        graphs,
+        _thinned(fitted),
+        tests,
+        images,
+        transformers,
+        small,
+        _harness_delays_s(fitted),
+        estimator,
     )
 
 
@@ -229,6 +297,11 @@ def _as_timed(row: KernelTiming) -> KernelTiming:
     """The causal rows of the attention table, prefill and decode, include writing a paged KV cache."""
     is_cached = isinstance(row.shape, AttentionShape) and row.shape.causal
     return row._replace(shape=row.shape._replace(op="cached_attention")) if is_cached else row
+
+
+def _is_on_zeros(row: KernelTiming) -> bool:
+    """DeepBench makes its 16-bit operands by truncating random fractions to integers."""
+    return row.source == "deepbench" and row.dtype == "float16"
 
 
 def _harness_delays_s(rows: Iterable[KernelTiming]) -> dict[Hashable, float]:

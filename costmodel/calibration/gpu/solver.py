@@ -1,6 +1,7 @@
-"""Robust least squares for the model's terms, on levels: all GPUs, an era, an architecture, a card.
+"""Robust least squares for the model's terms, on levels: all GPUs, an era, an architecture, a card,
+and the machine that held it.
 
-A card's value is the product of its levels. Each level is drawn toward the one above by the spread
+A machine's value is the product of its levels. Each level is drawn toward the one above by the spread
 that `TERMS` gives it, so a term that no measurement bears on keeps the value from above.
 """
 
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.calibration.gpu.derivatives import Floats
-from costmodel.calibration.gpu.predictor import Predictor
+from costmodel.calibration.gpu.predictor import Indices, Predictor
 from costmodel.hardware.gpu_fit import TERMS, GpuDefaults, GpuFit
 from costmodel.hardware.spec import Device
 from costmodel.timing.gpu.terms import architecture_of, era_of, term_values
@@ -18,8 +19,8 @@ from costmodel.timing.gpu.terms import architecture_of, era_of, term_values
 #: An error in the logarithm of a latency counts as its square up to about here, and in proportion beyond.
 _ROBUST_SCALE = 0.05
 _USUAL_ERROR = 0.05
-#: A series of kernels counts as at most this many independent measurements, and one of models as this many.
-_KERNEL_SERIES_WORTH, _MODEL_SERIES_WORTH = 25, 100
+#: The place of that level among all of them.
+_ARCHITECTURES = 2
 _MOST_ROUNDS = 25
 _SMALL_GAIN = 1e-4
 _LONGEST_STEP = 0.7
@@ -28,14 +29,16 @@ _DAMPINGS = (0.003, 0.03, 0.3, 3.0, 30.0)
 _FURTHEST = np.log(30.0)
 #: A value past its physical limit costs as if the limit were known to one percent.
 _LIMITS, _LIMIT_STIFFNESS = np.array([term.most for term in TERMS.values()]), 1e4
+#: A loop round one kernel stays in its CPU's caches, and products of zeros draw less power than any others.
+_LOOP_SPREAD, _ZEROS_SPREAD = 0.8, 0.5
 #: A value this close to the one that it would inherit is not written.
 _NEGLIGIBLE = 0.01
 
 
 class Level(NamedTuple):
-    #: By card: which of this level's groups it is in.
+    #: By machine: which of this level's groups it is in.
     groups: list[int]
-    #: By term: the standard deviation of a group's logarithm. 0: the term is not fitted on this level.
+    #: By term, or by group and term: the standard deviation of the logarithm. 0: not fitted on this level.
     spreads: Floats
 
 
@@ -47,16 +50,19 @@ class _Unknowns:
         self._by_group = []
         spreads: list[float] = []
         for level in levels:
-            places = np.full((max(level.groups) + 1, len(level.spreads)), -1)
+            places = np.full((max(level.groups) + 1, len(TERMS)), -1)
             free = np.broadcast_to(level.spreads > 0, places.shape)
             places[free] = len(spreads) + np.arange(free.sum())
             spreads += list(np.broadcast_to(level.spreads, places.shape)[free])
             self._by_group.append(places)
-        #: By card, level and term.
+        #: By machine, level and term.
         self.places = np.stack([p[level.groups] for p, level in zip(self._by_group, levels, strict=True)], 1)
         self.stiffness = np.array([*spreads, 1.0]) ** -2.0
-        #: Those of each group of the last level.
-        self.blocks = [slice(own[own >= 0][0], own.max() + 1) for own in self._by_group[-1]]
+        #: Those of each architecture, with its cards and machines. No observation depends on two blocks.
+        self.blocks: list[Indices] = []
+        for group in set(levels[_ARCHITECTURES].groups) if len(levels) > _ARCHITECTURES else ():
+            own = self.places[np.equal(levels[_ARCHITECTURES].groups, group), _ARCHITECTURES:]
+            self.blocks.append(np.unique(own[own >= 0]))
 
     def logs(self, factors: list[Floats]) -> Floats:
         logs = np.zeros(len(self.stiffness))
@@ -69,7 +75,7 @@ class _Unknowns:
         return values
 
     def excess(self, logs: Floats) -> Floats:
-        """By card and term: the logarithm of how far the value is past its limit."""
+        """By machine and term: the logarithm of how far the value is past its limit."""
         excess: Floats = np.log(np.maximum(self.values(logs) / _LIMITS, 1.0))
         return excess
 
@@ -113,40 +119,41 @@ def solve(
     return unknowns.factors(logs)
 
 
-def _step(curvature: Floats, gradient: Floats, damping: float, blocks: list[slice]) -> Floats:
-    """The cards' own unknowns, in `blocks`, do not meet each other, so each is eliminated on its own."""
+def _step(curvature: Floats, gradient: Floats, damping: float, blocks: list[Indices]) -> Floats:
+    """The unknowns of different `blocks` do not meet, so each block is eliminated on its own."""
     added = damping * (100 + 0.01 * curvature.diagonal())
-    shared = slice(blocks[0].start)
-    reduced, pull = curvature[shared, shared] + np.diag(added[shared]), -gradient[shared]
+    shared = np.arange(min([block[0] for block in blocks], default=len(gradient) - 1))
+    reduced, pull = curvature[np.ix_(shared, shared)] + np.diag(added[shared]), -gradient[shared]
     eliminated = []
     for block in blocks:
-        coupling = curvature[block, shared]
-        own = curvature[block, block] + np.diag(added[block])
+        coupling = curvature[np.ix_(block, shared)]
+        own = curvature[np.ix_(block, block)] + np.diag(added[block])
         solved = np.linalg.solve(own, np.column_stack([coupling, -gradient[block]]))
-        touched = np.flatnonzero(coupling.any(axis=0))
-        reduced[np.ix_(touched, touched)] -= coupling[:, touched].T @ solved[:, touched]
+        reduced -= coupling.T @ solved[:, :-1]
         pull -= coupling.T @ solved[:, -1]
         eliminated.append(solved)
-    step = np.linalg.solve(reduced, pull)
-    return np.concatenate([step, *[solved[:, -1] - solved[:, :-1] @ step for solved in eliminated], [0.0]])
+    step = np.zeros(len(gradient))
+    step[shared] = np.linalg.solve(reduced, pull)
+    for block, solved in zip(blocks, eliminated, strict=True):
+        step[block] = solved[:, -1] - solved[:, :-1] @ step[shared]
+    return step
 
 
 def _weights(predictor: Predictor) -> Floats:
     sizes = np.bincount(predictor.series)[predictor.series]
-    worth = np.where(predictor.is_model, _MODEL_SERIES_WORTH, _KERNEL_SERIES_WORTH)
-    weights: Floats = np.minimum(worth / sizes, 1.0) / _USUAL_ERROR**2
+    weights: Floats = np.minimum(predictor.worth / sizes, 1.0) / _USUAL_ERROR**2
     return weights
 
 
 def _normal_equations(
     predictor: Predictor, unknowns: _Unknowns, logs: Floats, errors: Floats, weights: Floats
 ) -> tuple[Floats, Floats]:
-    """An observation depends on its card's values alone, so each card adds one small block."""
+    """An observation depends on its machine's values alone, so each machine adds one small block."""
     predicted_s = predictor.measured_s * np.exp(errors)
     slopes = predictor.slopes_s(unknowns.values(logs)) / predicted_s[:, None]
     curvature, gradient = np.diag(unknowns.stiffness), unknowns.stiffness * logs
-    for card, (by_level, excess) in enumerate(zip(unknowns.places, unknowns.excess(logs), strict=True)):
-        rows = predictor.cards == card
+    for machine, (by_level, excess) in enumerate(zip(unknowns.places, unknowns.excess(logs), strict=True)):
+        rows = predictor.places == machine
         own = slopes[rows]
         weighted = own.T * weights[rows]
         block = weighted @ own + np.diag(_LIMIT_STIFFNESS * (excess > 0))
@@ -159,48 +166,76 @@ def _normal_equations(
 
 class Fitted(NamedTuple):
     defaults: GpuDefaults
-    #: The devices, with their own values where they had measurements.
+    #: The devices, with their own values where they had measurements, and always with the reference host.
     devices: dict[str, Device]
     #: As `solve` found them.
     factors: list[Floats]
+    #: A row a machine and a column a term: with the hosts that took the measurements.
+    values: Floats
 
-    def values(self) -> Floats:
-        """A row a device and a column a term."""
-        return np.array([list(term_values(each, self.defaults).values()) for each in self.devices.values()])
+    @property
+    def typical_values(self) -> Floats:
+        """`values` as the specs have them: without what is particular to each machine."""
+        typical: Floats = self.values / self.factors[-1]
+        return typical
 
     def standalone(self, name: str) -> Device:
         """A device that carries every term, so that estimates with it owe nothing to the shipped defaults."""
         device = self.devices[name]
-        return device.replace(fitted=GpuFit(values=term_values(device, self.defaults)))
+        own = device.fitted or GpuFit()
+        return device.replace(fitted=own.model_copy(update={"values": term_values(device, self.defaults)}))
 
 
 def fit_levels(predictor: Predictor, guess: Fitted | None = None) -> Fitted:
-    """All GPUs, eras, architectures and cards at once, each drawn toward the priors."""
-    devices, terms = predictor.devices, TERMS.values()
+    """All GPUs, eras, architectures, cards and machines at once, each drawn toward the priors."""
+    cards, terms = [predictor.devices[name] for name, _ in predictor.machines], TERMS.values()
     priors = np.array([term.prior for term in terms])
     kinship = np.array([term.architecture_spread for term in terms])
     levels = [
-        Level([0] * len(devices), np.array([term.prior_spread for term in terms])),
-        Level(_numbered(map(era_of, devices)), kinship),
-        Level(_numbered(map(architecture_of, devices)), kinship),
-        Level(list(range(len(devices))), np.array([term.card_spread for term in terms])),
+        Level([0] * len(cards), np.array([term.prior_spread for term in terms])),
+        Level(_numbered(map(era_of, cards)), kinship),
+        Level(_numbered(map(architecture_of, cards)), kinship),
+        Level(_numbered(card.name for card in cards), np.array([term.card_spread for term in terms])),
+        Level(list(range(len(cards))), _machine_spreads(predictor)),
     ]
-    factors = solve(predictor, priors, levels, guess.factors if guess else None)
-    generic = priors * factors[0][0]
-    eras, architectures, fitted = {}, {}, {}
-    for card, device in enumerate(devices):
-        models, fit = predictor.is_model[predictor.cards == card], None
-        if len(models):
-            _, era, architecture, own = (
-                f[level.groups[card]] for f, level in zip(factors, levels, strict=True)
-            )
-            eras[era_of(device)] = own_values(generic, era)
-            architectures[architecture_of(device)] = own_values(generic * era, architecture)
+    factors = solve(predictor, priors, levels, _begun_at(guess, levels, predictor) if guess else None)
+    by_machine = np.stack([found[level.groups] for found, level in zip(factors, levels, strict=True)], 1)
+    generic, observed = priors * factors[0][0], np.array([card.name for card in cards])[predictor.places]
+    eras, architectures, fitted = {}, {}, dict(predictor.devices)
+    for card, (_, era, architecture, own, _) in zip(cards, by_machine, strict=True):
+        if len(models := predictor.is_model[observed == card.name]):
+            eras[era_of(card)] = own_values(generic, era)
+            architectures[architecture_of(card)] = own_values(generic * era, architecture)
             values = own_values(generic * era * architecture, own)
             fit = GpuFit(rows=int((~models).sum()), model_rows=int(models.sum()), values=values)
-        fitted[device.name] = device.replace(fitted=fit)
+            fitted[card.name] = card.replace(fitted=fit)
     everywhere = _rounded(dict(zip(TERMS, generic, strict=True)))
-    return Fitted(GpuDefaults(generic=everywhere, eras=eras, architectures=architectures), fitted, factors)
+    defaults = GpuDefaults(generic=everywhere, eras=eras, architectures=architectures)
+    return Fitted(defaults, fitted, factors, priors * by_machine.prod(axis=1))
+
+
+def _begun_at(guess: Fitted, levels: list[Level], predictor: Predictor) -> list[Floats]:
+    """A group that has no observations forgets its factors."""
+    observed = [np.array(level.groups)[predictor.places] for level in levels]
+    return [
+        np.where(np.isin(range(len(factors)), groups)[:, None], factors, 1.0)
+        for factors, groups in zip(guess.factors, observed, strict=True)
+    ]
+
+
+def _machine_spreads(predictor: Predictor) -> Floats:
+    """By machine and term. Whole models say what is typical, where a loop round one kernel may differ."""
+    with_models, on_zeros = (
+        set(predictor.places[predictor.is_model]),
+        set(predictor.places[predictor.on_zeros]),
+    )
+    spreads = []
+    for place in range(len(predictor.machines)):
+        own = {name: term.machine_spread for name, term in TERMS.items()}
+        own |= {} if place in with_models else {"host_slowness": _LOOP_SPREAD}
+        own |= {"tensor_core_watts": _ZEROS_SPREAD} if place in on_zeros else {}
+        spreads.append(list(own.values()))
+    return np.array(spreads)
 
 
 def _numbered(names: Iterable[str]) -> list[int]:

@@ -108,9 +108,8 @@ def _optimise_for_cuda(program: Program, provider: Provider, layout: str | None)
 
 def _notes(device: Device) -> tuple[str, ...]:
     provider = provider_of(device)
-    if provider.cuda:
-        return ("onnxruntime's CUDA provider is modelled from its optimiser's rules, and is not validated.",)
-    return () if provider.x86 else ("onnxruntime's choice of kernels is validated on x86-64, not on Arm.",)
+    is_validated = provider.x86 or provider.cuda
+    return () if is_validated else ("onnxruntime's choice of kernels is validated on x86-64, not on Arm.",)
 
 
 ONNXRUNTIME = Runtime(
@@ -120,11 +119,11 @@ ONNXRUNTIME = Runtime(
     load=fold_and_quantise_weights,
     # The CUDA provider's use_tf32 is on.
     tf32=EVERY_KIND,
-    host=Host(issue_share=0.5),
+    host=Host(issue_share=1.0),
     # The arena doubles each time it grows, so it may hold as much again as the activations need.
     allocator=Allocator(slack=1.0, overwriting=_MAY_OVERWRITE),
     names_cpu_kernels=True,
-    evidence={"cpu": Evidence.MODELS},
+    evidence={"cpu": Evidence.MODELS, "gpu": Evidence.MODELS},
     missing_kernel=missing_kernel,
     notes=_notes,
 )

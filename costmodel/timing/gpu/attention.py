@@ -5,18 +5,13 @@ from typing import NamedTuple
 
 from costmodel.common.caveats import Caveat, Reason
 from costmodel.common.rounding import ceil_div, round_up
+from costmodel.hardware.gpu_facts import gpu_facts
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Gemm, Kind, Trait, Work
 from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
 from costmodel.timing.gpu.launch import Algorithm, Demand, slower
 
-_QUERY_BLOCK = 128
-_LEAST_QUERY_BLOCK = 16
-_KEY_BLOCK = 64
-_HEAD_MULTIPLE = 32
-_LEAST_SPLIT_KEYS = 128
-#: The widest heads of a flash kernel. The measured kernels that keep a cache go further.
-_WIDEST_HEAD, _WIDEST_CACHED_HEAD = 256, 512
+_FACTS = gpu_facts().attention
 #: The major compute capabilities on which cuDNN's flash kernel, which takes a mask, comes first.
 _CUDNN_FIRST = (9, 10)
 #: The measured whole models with 16-bit attention that flash cannot run reach these sizes.
@@ -40,7 +35,7 @@ def attention_kernel(work: Work, device: Device) -> AttentionKernel | None:
         return AttentionKernel.UNFUSED
     if capability is None:  # On ROCm one kernel serves both.
         return AttentionKernel.FLASH
-    widest = _WIDEST_CACHED_HEAD if Trait.KV_CACHE in work.traits else _WIDEST_HEAD
+    widest = _FACTS.widest_cached_head if Trait.KV_CACHE in work.traits else _FACTS.widest_head
     plain = Trait.MASK not in work.traits and shape.head_size == shape.value_size
     suits = max(shape.head_size, shape.value_size) <= widest and (plain or capability[0] in _CUDNN_FIRST)
     if capability >= (8, 0) and size <= 2 and suits:
@@ -96,7 +91,7 @@ class BlockedAttention(NamedTuple):
     def demand(self, card: Card) -> Demand:
         terms, rows, most = card.terms, self.rows, card.most
         parts = most(card.least(card.sms // self.blocks, self.most_parts), 1.0)
-        longest = round_up(ceil_div(self.keys, parts), _KEY_BLOCK)
+        longest = round_up(ceil_div(self.keys, parts), _FACTS.key_block)
         mean, waves = longest - self.skipped / parts, self.blocks * parts / card.sms
         # The keys that the busiest SM meets. Uneven blocks fill each other's gaps; even ones run in waves.
         uneven, even = most(waves * mean + (longest - mean) / 2, longest), ceil_div(waves, 1.0) * longest
@@ -104,21 +99,16 @@ class BlockedAttention(NamedTuple):
 
         flops = 2 * keys * rows * self.padded_width * card.sms
         # A product that is made of several in TF32 is not taken to beat its own type's peak.
-        rate = card.least(
-            card.attention_flops_per_s * card.efficiency * terms["attention_efficiency"], card.flops_per_s
-        )
-        score_cycles = terms["score_cycles"] + terms["staged_score_cycles"] * self.staged
+        rate = card.least(card.attention_flops_per_s * card.efficiency, card.flops_per_s)
+        score_cycles = terms["score_cycles"] + _FACTS.staged_score_cycles * self.staged
         working_s = flops / rate + keys * rows * card.cycle_s * score_cycles
         loaded_bytes = keys * (self.key_bytes + rows * self.mask_bytes)
         loading_s = loaded_bytes * card.cycle_s / (terms["kv_bytes_per_cycle"] * card.fabric)
-        starts = most(waves, 1.0) * (rows / _QUERY_BLOCK * self.padded_width / 256) ** 0.5
-        latency_us = (
-            terms["attention_latency_us"]
-            + terms["kv_split_us"] * (parts > 1)
-            + terms["kv_cache_latency_us"] * self.cached
-        )
+        starts = most(waves, 1.0) * (rows / _FACTS.query_block * self.padded_width / 256) ** 0.5
+        latency_us = terms["attention_latency_us"] + terms["kv_split_us"] * (parts > 1)
+        caching_s = self.cached * card.launch_s + self.new_bytes * card.byte_s * terms["kv_cache_passes"]
         return (
-            latency_us * MICROSECOND + self.new_bytes * card.byte_s * terms["kv_cache_passes"],
+            latency_us * MICROSECOND + caching_s,
             slower(working_s, loading_s) + starts * card.cycle_s * terms["attention_block_cycles"],
             2 * self.blocks * parts * mean * rows * self.width / card.flops_per_s,
             0.0,
@@ -130,10 +120,10 @@ def attention_algorithms(work: Work, kernel: AttentionKernel, cores: Cores) -> t
     batch, heads, kv_heads, q_len, kv_len, head_size, value_size, causal = work.attention
     flash, size = kernel is AttentionKernel.FLASH, element_bytes(cores.dtype)
     # In decoding, the heads that share keys are rows of one block.
-    decoding = flash and q_len < _LEAST_QUERY_BLOCK
+    decoding = flash and q_len < _FACTS.least_query_block
     queries, groups = (q_len * ceil_div(heads, kv_heads), kv_heads) if decoding else (q_len, heads)
-    block = _QUERY_BLOCK if flash else _QUERY_BLOCK // 2
-    rows = min(block, round_up(queries, _LEAST_QUERY_BLOCK if decoding else block // 2))
+    block = _FACTS.query_block if flash else _FACTS.query_block // 2
+    rows = min(block, round_up(queries, _FACTS.least_query_block if decoding else block // 2))
     key_bytes, cached = (head_size + value_size) * size, Trait.KV_CACHE in work.traits
     whole = BlockedAttention(
         blocks=float(batch * groups * ceil_div(queries, rows)),
@@ -142,7 +132,9 @@ def attention_algorithms(work: Work, kernel: AttentionKernel, cores: Cores) -> t
         skipped=max(0, min(q_len, kv_len) - rows) / 2 if causal else 0.0,
         most_parts=1.0,
         width=float(head_size + value_size),
-        padded_width=float(round_up(head_size, _HEAD_MULTIPLE) + round_up(value_size, _HEAD_MULTIPLE)),
+        padded_width=float(
+            round_up(head_size, _FACTS.head_multiple) + round_up(value_size, _FACTS.head_multiple)
+        ),
         key_bytes=key_bytes,
         # A block loads its whole tile of the mask, even where that is one row stretched.
         mask_bytes=size * min(queries / rows, 1.0) if Trait.MASK in work.traits else 0.0,
@@ -150,7 +142,9 @@ def attention_algorithms(work: Work, kernel: AttentionKernel, cores: Cores) -> t
         cached=float(cached),
         new_bytes=cached * batch * kv_heads * q_len * key_bytes,
     )
-    return (whole, whole._replace(most_parts=float(kv_len // _LEAST_SPLIT_KEYS))) if decoding else (whole,)
+    return (
+        (whole, whole._replace(most_parts=float(kv_len // _FACTS.least_split_keys))) if decoding else (whole,)
+    )
 
 
 def unfused_steps(work: Work, traffic_bytes: int) -> list[Work]:

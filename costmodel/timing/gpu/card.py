@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from costmodel.common.errors import DeviceError
+from costmodel.hardware.gpu_facts import gpu_facts
 from costmodel.hardware.spec import Device
 from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Trait, Work
+from costmodel.timing.gpu.terms import architecture_of
 
 #: A float, or in a fit an array of them.
 Number = Any
@@ -15,13 +17,8 @@ Terms = Mapping[str, Number]
 Arithmetic = tuple[str, bool]
 
 MICROSECOND = 1e-6
-_USUAL_CLOCK_MHZ = 1600.0
-_USUAL_L2_BYTES_AN_SM = 128 * 1024
-_USUAL_DRAM_BYTES_A_CYCLE = 8
-_USUAL_FLOPS_A_CYCLE = 256
+_FACTS = gpu_facts().cards
 _ARITHMETIC_BITS = {"tf32": 32, "float8": 8, "float4": 4}
-#: Of the power limit. A module of a few watts has a board to match.
-_MOST_BOARD_SHARE = 0.5
 
 
 class Cores(NamedTuple):
@@ -30,6 +27,8 @@ class Cores(NamedTuple):
     #: After any fall-back to a wider type.
     dtype: str
     tensor: bool
+    #: Of plain cores, whose library kernels depend on it; else zeros.
+    capability: tuple[int, int] = (0, 0)
 
 
 class Datasheet(NamedTuple):
@@ -47,9 +46,6 @@ class Datasheet(NamedTuple):
     byte_s: Number
     #: One over the power limit; 0 without one.
     per_watt: Number
-    #: 1 or 0: the card has inline ECC; it boosts past its clock.
-    ecc: Number
-    boosts: Number
 
 
 def element_bytes(dtype: str) -> float:
@@ -69,25 +65,28 @@ def datasheet_for(device: Device, arithmetic: Arithmetic) -> Datasheet:
     if half_accumulate and tensor:
         # The int8 rate is never halved, so it tells what the float16 units can do.
         flops_per_s = max(flops_per_s, device.peak("int8", matrix=True).flops_per_s / 2)
+    elif used == "float16" and not (tensor or half_accumulate) and device.cuda_capability:
+        # Plain cores sum float16 products in float32, at that type's rate.
+        flops_per_s = device.peak("float32", matrix=True).flops_per_s
     attention_flops_per_s = flops_per_s
     if dtype in ("float32", "tf32") and (device.cuda_capability or (0, 0)) >= (8, 0):
         # Whether or not TF32 is allowed, the kernel makes each float32 product of three in TF32.
         attention_flops_per_s = device.peak("tf32", matrix=True).flops_per_s / 3
-    cycle_s = MICROSECOND / (device.clock_mhz or _USUAL_CLOCK_MHZ)
+    cycle_s = MICROSECOND / (device.clock_mhz or _FACTS.usual_clock_mhz)
     flops_a_cycle = device.peak("float16" if tensor else "float32", tensor).flops_per_s * cycle_s / device.sms
+    boosts = _FACTS.boosted_clock
+    boost = boosts.get(architecture_of(device), boosts["usual"]) if device.boosts_past_clock else 1.0
     return Datasheet(
-        Cores(used, tensor),
-        flops_per_s,
-        attention_flops_per_s,
-        device.peak(dtype, matrix=False).flops_per_s,
-        flops_a_cycle / (1024 if tensor else _USUAL_FLOPS_A_CYCLE),
+        Cores(used, tensor, (0, 0) if tensor else device.cuda_capability or (0, 0)),
+        flops_per_s * boost,
+        attention_flops_per_s * boost,
+        device.peak(dtype, matrix=False).flops_per_s * boost,
+        flops_a_cycle / (_FACTS.tensor_flops_a_cycle if tensor else _FACTS.plain_flops_a_cycle),
         float(device.sms),
-        cycle_s,
-        device.l2_mib * 2**20 if device.l2_mib else device.sms * _USUAL_L2_BYTES_AN_SM,
-        1 / device.bandwidth_bytes_s,
+        cycle_s / boost,
+        device.l2_mib * 2**20 if device.l2_mib else device.sms * _FACTS.usual_l2_kib_an_sm * 1024,
+        1 / device.bandwidth_bytes_s / (1 - _FACTS.inline_ecc_share * bool(device.inline_ecc)),
         1 / device.power_w if device.power_w else 0.0,
-        float(bool(device.inline_ecc)),
-        float(bool(device.boosts_past_clock)),
     )
 
 
@@ -108,8 +107,13 @@ class Card:
     def most(first: Number, second: Number) -> Number:
         return first if first > second else second
 
-    def __init__(self, sheet: Datasheet, terms: Terms, resident_bytes: Number = 0.0) -> None:
-        """`resident_bytes` is all the weights on the card, which compete with each kernel's for L2."""
+    def __init__(
+        self, sheet: Datasheet, terms: Terms, resident_bytes: Number = 0.0, streamed: Number = 0.0
+    ) -> None:
+        """`resident_bytes` is all the weights on the card, which compete with each kernel's for L2.
+
+        `streamed` is 1 where a host launches the kernels one by one, and 0 in a CUDA graph.
+        """
         self.terms, self.resident_bytes = terms, resident_bytes
         self.cores, self.sms, self.l2_bytes = sheet.cores, sheet.sms, sheet.l2_bytes
         self.cycle_s, self.byte_s = sheet.cycle_s, sheet.byte_s
@@ -117,9 +121,7 @@ class Card:
         self.attention_flops_per_s = sheet.attention_flops_per_s
         #: One cycle of one SM, when the work is spread over all of them.
         self.shared_cycle_s = sheet.cycle_s / sheet.sms
-        self.launch_s = terms["launch_us"] * MICROSECOND
-        self.boost = 1 + terms["boost"] * sheet.boosts
-        self.ecc_slowdown = 1 + terms["ecc_cost"] * sheet.ecc
+        self.launch_s = (terms["launch_us"] + terms["stream_gap_us"] * streamed) * MICROSECOND
         self.l2_byte_s = self.shared_cycle_s / terms["l2_bytes_per_cycle"]
         #: The bytes of L2 in which activations last until they are read, and weights from run to run.
         self.activation_room = sheet.l2_bytes * terms["l2_activation_share"]
@@ -129,9 +131,9 @@ class Card:
 
     def _set_main_loop(self, sheet: Datasheet, terms: Terms) -> None:
         cores = "tensor" if sheet.cores.tensor else "float32"
-        self.efficiency, self.reuse = terms[f"{cores}_efficiency"], terms[f"{cores}_reuse"]
+        self.efficiency = terms[f"{cores}_efficiency"]
         # L2 slices sit at the memory controllers, so what an SM can be fed follows its share of DRAM.
-        dram_share = self.shared_cycle_s / sheet.byte_s / _USUAL_DRAM_BYTES_A_CYCLE
+        dram_share = self.shared_cycle_s / sheet.byte_s / _FACTS.dram_bytes_a_cycle
         links = self.fabric = dram_share ** terms["fabric_exponent"]
         if sheet.cores.tensor:
             links = links * self.most(sheet.width, 1.0) ** terms["feed_width_exponent"]
@@ -141,11 +143,10 @@ class Card:
 
     def _set_power(self, sheet: Datasheet, terms: Terms) -> None:
         if sheet.cores.tensor:
-            watts = terms["tensor_watts"] * sheet.width ** terms["tensor_width_power"]
+            watts = terms["tensor_core_watts"] * sheet.width ** terms["tensor_width_power"]
             watts = watts * terms["bfloat16_power"] if sheet.cores.dtype == "bfloat16" else watts
         else:
-            watts = terms["float32_watts"] * sheet.width
-        per_watt = sheet.per_watt / (1 - self.least(sheet.per_watt * terms["board_watts"], _MOST_BOARD_SHARE))
-        #: What the cores and the DRAM draw at their peaks, over the power that the board leaves them.
-        self.core_load = watts * per_watt * (1e-9 / self.shared_cycle_s)
-        self.dram_load = terms["dram_picojoules"] * per_watt * (1e-12 / sheet.byte_s)
+            watts = terms["plain_core_watts"] * sheet.width
+        #: What the cores and the DRAM draw at their peaks, over the power limit.
+        self.core_load = watts * sheet.per_watt * (1e-9 / self.shared_cycle_s)
+        self.dram_load = terms["dram_picojoules"] * sheet.per_watt * (1e-12 / sheet.byte_s)

@@ -4,16 +4,14 @@ from math import prod
 from typing import NamedTuple
 
 from costmodel.common.rounding import ceil_div, round_up
-from costmodel.ir.work import Conv, Gemm
-from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
-from costmodel.timing.gpu.gemm import tiled_gemm
-from costmodel.timing.gpu.launch import Algorithm, Demand, overflow
+from costmodel.hardware.gpu_facts import gpu_facts
+from costmodel.ir.work import Conv, Gemm, Work
+from costmodel.timing.gpu.card import Card, Cores, Number, element_bytes
+from costmodel.timing.gpu.gemm import implicit_gemm, unalignment
+from costmodel.timing.gpu.launch import Algorithm, Demand, Launch
 from costmodel.timing.gpu.streaming import Streaming
 
-#: Tensor-core kernels compute narrow groups side by side, as one block-diagonal product this wide.
-_MERGED_GROUP_WIDTH = 32
-#: The kernels for a network's first layer pad its few channels to this.
-_IMAGE_CHANNELS = 4
+_FACTS = gpu_facts().convolutions
 
 
 class Winograd(NamedTuple):
@@ -28,7 +26,7 @@ class Winograd(NamedTuple):
         math_s = waves * self.block_flops * card.sms / card.flops_per_s
         chip_s = math_s / terms["winograd_efficiency"] + waves * card.cycle_s * terms["winograd_tile_cycles"]
         filter_s = self.filter_bytes * card.byte_s / terms["dram_efficiency"]
-        return terms["conv_latency_us"] * MICROSECOND + filter_s, chip_s, math_s, 0.0
+        return card.launch_s + filter_s, chip_s, math_s, 0.0
 
 
 class LargeWinograd(NamedTuple):
@@ -40,20 +38,8 @@ class LargeWinograd(NamedTuple):
     def demand(self, card: Card) -> Demand:
         terms, math_s = card.terms, self.flops / card.flops_per_s
         pass_s = self.transformed_bytes * card.byte_s / terms["dram_efficiency"]
-        latency_s = 3 * MICROSECOND * terms["conv_latency_us"] + pass_s * terms["large_winograd_passes"]
-        return latency_s, math_s / terms["large_winograd_efficiency"], math_s, 0.0
-
-
-class LayoutChange(NamedTuple):
-    """Tensor cores want channels last, so cuDNN transposes an NCHW convolution's operands and result."""
-
-    passes: str
-    operand_bytes: Number
-
-    def demand(self, card: Card) -> Demand:
-        # L2 is about four times as fast as DRAM.
-        missed = 0.25 + 0.75 * overflow(self.operand_bytes / card.activation_room)
-        return card.launch_s, 0.0, 0.0, self.operand_bytes * card.byte_s * card.terms[self.passes] * missed
+        latency_s = 3 * card.launch_s + pass_s * terms["large_winograd_passes"]
+        return latency_s, math_s / terms["winograd_efficiency"], math_s, 0.0
 
 
 def is_depthwise(conv: Conv) -> bool:
@@ -70,39 +56,60 @@ def depthwise(conv: Conv, channels_last: bool) -> Streaming:
 def dense_algorithms(
     cores: Cores, conv: Conv, output_bytes: float, channels_last: bool
 ) -> tuple[Algorithm, ...]:
-    efficiencies: tuple[str, ...] = ("tensor_conv_efficiency" if cores.tensor else "float32_conv_efficiency",)
-    if conv.groups > 1:
-        by_width = "merged_groups_efficiency" if _merges_groups(conv) else "grouped_efficiency"
-        efficiencies += (by_width if channels_last else "planar_grouped_efficiency",)
-    # The library prepares indices or filters in a kernel of its own, unless the layout suits it.
-    preparing = () if channels_last else ("conv_latency_us",)
-    direct = tiled_gemm(cores, _implicit_gemm(cores, conv), output_bytes, None, efficiencies, preparing)
+    efficiencies: tuple[str, ...] = () if cores.tensor else ("float32_conv_efficiency",)
+    if (
+        conv.groups > 1
+        and channels_last
+        and not _merges_groups(conv)
+        and conv.in_channels // conv.groups < 32
+    ):
+        efficiencies += ("grouped_efficiency",)
+    # The library prepares indices in a kernel of its own, unless the layout suits it or there is one tap.
+    preludes = int(not channels_last and prod(conv.kernel) > 1)
+    direct = implicit_gemm(cores, _as_product(cores, conv), output_bytes, efficiencies, preludes)
+    if cores.tensor:
+        direct = direct._replace(unaligned=_unaligned(cores, conv, channels_last))
     plain_3x3 = conv.kernel == (3, 3) and conv.strides == conv.dilations == (1, 1) and conv.groups == 1
     return (direct, *_winograds(cores, conv)) if plain_3x3 and not cores.tensor else (direct,)
 
 
-def layout_change(conv: Conv, operand_bytes: int) -> LayoutChange | None:
-    """None for a 1x1 convolution of aligned planes, which is a plain batched GEMM in either layout."""
-    pointwise = prod(conv.kernel) == prod(conv.strides) == conv.groups == 1
-    if pointwise and (prod(conv.input) % 8 == 0 or prod(conv.input) == 1):
-        return None
-    return LayoutChange("pointwise_layout_passes" if pointwise else "layout_passes", float(operand_bytes))
+def layout_changes(conv: Conv, work: Work) -> list[Launch]:
+    """Tensor cores want channels last, so cuDNN transposes a planar image, the filters and the result.
+
+    A 1x1 convolution needs none: it is a batch of plain products in either layout.
+    """
+    if prod(conv.kernel) == prod(conv.strides) == conv.groups == 1:
+        return []
+    return [Launch((Streaming(()),), 2.0 * size) for size in (*work.reads[:2], *work.writes[:1])]
+
+
+def _unaligned(cores: Cores, conv: Conv, channels_last: bool) -> float:
+    """The rows of a planar 1x1 convolution are its planes. Those of any other are its channels."""
+    size, inputs = element_bytes(cores.dtype), conv.in_channels // conv.groups
+    if not channels_last and prod(conv.kernel) == prod(conv.strides) == conv.groups == 1:
+        return unalignment(prod(conv.input), size) if prod(conv.input) > 1 else 0.0
+    if inputs <= _FACTS.image_channels or _merges_groups(conv):
+        return 0.0
+    return max(unalignment(inputs, size), unalignment(conv.out_channels // conv.groups, size))
 
 
 def _merges_groups(conv: Conv) -> bool:
     """Only square groups that tile the merged width have such a kernel."""
     width = conv.in_channels // conv.groups
-    return conv.in_channels == conv.out_channels and _MERGED_GROUP_WIDTH % width == 0
+    return conv.in_channels == conv.out_channels and _FACTS.merged_group_width % width == 0
 
 
-def _implicit_gemm(cores: Cores, conv: Conv) -> Gemm:
+def _as_product(cores: Cores, conv: Conv) -> Gemm:
     groups = conv.groups
     inputs, outputs = conv.in_channels // groups, conv.out_channels // groups
     if cores.tensor:
-        merged = min(groups, _MERGED_GROUP_WIDTH // inputs) if _merges_groups(conv) else 1
+        merged = min(groups, _FACTS.merged_group_width // inputs) if _merges_groups(conv) else 1
         groups, inputs, outputs = ceil_div(groups, merged), inputs * merged, outputs * merged
         inputs = round_up(
-            inputs, _IMAGE_CHANNELS if inputs <= _IMAGE_CHANNELS else int(16 / element_bytes(cores.dtype))
+            inputs,
+            _FACTS.image_channels
+            if inputs <= _FACTS.image_channels
+            else int(16 / element_bytes(cores.dtype)),
         )
     taps = prod(conv.kernel)
     if conv.transposed:

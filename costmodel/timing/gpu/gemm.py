@@ -3,112 +3,89 @@
 from math import inf, sqrt
 from typing import NamedTuple
 
+from costmodel.hardware.gpu_facts import gpu_facts
 from costmodel.ir.work import Gemm
 from costmodel.timing.gpu.card import MICROSECOND, Card, Cores, Number, element_bytes
 from costmodel.timing.gpu.launch import Demand, overflow
 
-#: By kind of kernel, the long and short sides of the tiles that run whole, and of those that may also be
-#: split along k. The first is the libraries' usual one.
-_TILES = {
-    "tensor": (
-        ((128, 128), (256, 128), (128, 64), (192, 128), (64, 64), (64, 32), (16, 16), (128, 32), (32, 16)),
-        ((128, 32), (128, 128), (64, 64), (32, 16)),
-    ),
-    "float8": (((128, 128), (256, 128), (128, 64), (64, 64), (64, 16)), ()),
-    "plain": (((128, 128), (128, 64), (64, 64), (128, 32), (32, 32)), ((128, 64), (128, 32), (32, 32))),
-    "few vectors": (
-        ((128, 128), (128, 64), (128, 32), (32, 32), (32, 2)),
-        ((128, 64), (128, 32), (32, 32), (32, 2)),
-    ),
-}
+_FACTS = gpu_facts().products
 #: For each tile its outputs, the operands that it loads at a step along k, and whether it may be split.
 _TILE_SIZES = {
-    name: [(float(long * short), float(long + short), (long, short) in split) for long, short in whole]
-    for name, (whole, split) in _TILES.items()
+    name: [
+        (float(long * short), float(long + short), (long, short) in tiles.split)
+        for long, short in tiles.whole
+    ]
+    for name, tiles in _FACTS.tiles.items()
 }
-#: Only so many vectors go to a matrix-vector kernel.
-_MOST_VECTORS = 4
-_LEAST_SPLIT_K = 256
-_K_STEP = 32
-_ALIGNMENT_BYTES = 16
 #: A part of a split product writes its float32 sums, and they are read again.
 _PARTIAL_SUM_BYTES = 8.0
 
 
 class TiledGemm(NamedTuple):
-    #: A key of `_TILES`, and how many of each of those tiles cover the result.
+    #: A key of `_TILE_SIZES`, and how many of each of those tiles cover the result.
     tile_set: str
     counts: tuple[Number, ...]
-    #: Terms that multiply the main loop's efficiency, and terms that add to the latency.
+    #: Terms that multiply the main loop's efficiency.
     efficiencies: tuple[str, ...]
-    latencies: tuple[str, ...]
     k: Number
     flops: Number
     #: Of an element.
     operand_bytes: Number
     output_bytes: Number
     #: 1 or 0.
-    batched: Number
     dequantised: Number
     #: From 0 to 1.
     unaligned: Number
-    row_kib: Number
     #: Reading both operands again for every output, and the size of the operand that L2 would have to keep.
     reread_bytes: Number
     kept_bytes: Number
+    #: Of both operands. Each runs along k, so long ones lie on pages of their own.
+    rows: Number
+    #: Small kernels that run before this one.
+    preludes: Number
 
     def demand(self, card: Card) -> Demand:
         terms = card.terms
-        usual_s, chip_s = self._tilings_s(card)
-        if card.cores.tensor:
-            chip_s = chip_s * (1.0 + terms["unaligned_penalty"] * self.unaligned)
-        else:
-            chip_s = chip_s + (usual_s - chip_s) * self.batched * card.least(terms["batched_wide_tile"], 1.0)
-            long_rows = overflow(self.row_kib / terms["long_row_kib"])
-            chip_s = chip_s * (1.0 + terms["long_row_penalty"] * long_rows)
-            chip_s = chip_s * terms["batched_slowness"] ** self.batched
+        chip_s = self._fastest_s(card) * (1.0 + terms["unaligned_penalty"] * self.unaligned)
+        if not card.cores.tensor:
+            rows_in_flight = card.least(self.rows, _FACTS.wave_rows * card.sms**0.5)
+            spanned_mib = rows_in_flight * self.k * self.operand_bytes / 2**20
+            chip_s = chip_s * (1.0 + overflow(spanned_mib / terms["tlb_reach_mib"]))
         missed_s = self.reread_bytes * overflow(self.kept_bytes / card.l2_bytes) * card.byte_s
-        latency_us = terms["gemm_latency_us"]
-        for name in self.latencies:
-            latency_us = latency_us + terms[name]
-        reread_s = missed_s / card.sms**0.5 / card.reuse
-        return latency_us * MICROSECOND, chip_s, self.flops / card.flops_per_s, reread_s
+        reread_s = missed_s * self.operand_bytes / (card.sms**0.5 * terms["reuse_bytes"])
+        latency_s = terms["gemm_latency_us"] * MICROSECOND + self.preludes * card.launch_s
+        return latency_s, chip_s, self.flops / card.flops_per_s, reread_s
 
-    def _tilings_s(self, card: Card) -> tuple[Number, Number]:
-        """The busiest SM's time with the usual tile, and with the fastest."""
+    def _fastest_s(self, card: Card) -> Number:
+        """The busiest SM's time with the best tile."""
         terms, sms, least, most, is_scalar = card.terms, card.sms, card.least, card.most, card.is_scalar
-        k, most_parts = self.k, self.k / _LEAST_SPLIT_K
-        efficiency = card.efficiency / (1.0 + terms["dequantise_penalty"] * self.dequantised)
+        k, most_parts = self.k, self.k / _FACTS.least_split_k
+        efficiency = card.efficiency / (1.0 + _FACTS.dequantise_share * self.dequantised)
         for name in self.efficiencies:
             efficiency = efficiency * terms[name]
         # One SM's time for a multiply-add, to load an operand, and for a step that nothing hides.
         mac_s, operand_s = 2.0 * sms / card.flops_per_s / efficiency, self.operand_bytes * card.feed_byte_s
-        order, tail_wave = terms["loop_overlap"], terms["tail_wave"]
-        step_power, root = (card.cycle_s / _K_STEP * terms["step_cycles"]) ** order, 1.0 / order
-        start_s, split_s = card.cycle_s * terms["tile_cycles"], terms["split_k_us"] * MICROSECOND
+        step_power = (
+            card.cycle_s
+            / _FACTS.k_step
+            * (element_bytes(card.cores.dtype) / 2 if card.cores.tensor else 1)
+            * terms["step_cycles"]
+        ) ** 4
+        split_s = terms["split_k_us"] * MICROSECOND
         output_s, partial_s = self.output_bytes * card.store_byte_s, _PARTIAL_SUM_BYTES * card.store_byte_s
 
-        def tiling_s(blocks: Number, waves: Number, depth: Number, storing_s: Number) -> Number:
-            loop_s = depth * ((waves * math_s) ** order + (waves * feed_s) ** order + step_power) ** root
-            # The time that SMs idle in the last wave, over the rest.
-            idle = -(-blocks // sms) / waves - 1.0
-            return (loop_s + waves * (storing_s + start_s)) * (1.0 + tail_wave * idle)
-
-        usual_s, fastest_s, sizes = None, inf, _TILE_SIZES[self.tile_set]
+        fastest_s, sizes = inf, _TILE_SIZES[self.tile_set]
         for tiles, (outputs, operands, may_split) in zip(self.counts, sizes, strict=True):
-            math_s, feed_s, storing_s = outputs * mac_s, operands * operand_s, outputs * output_s
-            waves = most(tiles / sms, 1.0)
-            if not is_scalar or waves * (most(math_s, feed_s) * k + storing_s) < fastest_s:
-                fastest_s = least(tiling_s(tiles, waves, k, storing_s), fastest_s)
-            usual_s = fastest_s if usual_s is None else usual_s
+            # Arithmetic, loads and latency join as `slower` joins two times.
+            busy_power = (outputs * mac_s) ** 4 + (operands * operand_s) ** 4
+            waves = -(-tiles // sms)
+            loop_s = k * (waves**4 * busy_power + step_power) ** 0.25
+            fastest_s = least(loop_s + waves * outputs * output_s, fastest_s)
             # Splitting helps only to fill idle SMs. With one part it is the same tiling at a higher cost.
-            if may_split and (
-                not is_scalar or (2.0 * tiles <= sms and most_parts > 1.0 and split_s < fastest_s)
-            ):
+            if may_split and (not is_scalar or (2.0 * tiles <= sms and most_parts > 1.0)):
                 parts = most(least(sms // tiles, most_parts), 1.0)
-                parted_s = tiling_s(tiles * parts, waves, k / parts, outputs * partial_s)
-                fastest_s = least(parted_s + split_s, fastest_s)
-        return usual_s, fastest_s
+                fastest_s = least(loop_s / parts + waves * outputs * partial_s + split_s, fastest_s)
+        return fastest_s
 
 
 class ShapelessGemm(NamedTuple):
@@ -121,49 +98,77 @@ class ShapelessGemm(NamedTuple):
         return 0.0, math_s / card.efficiency, math_s, 0.0
 
 
-def _unaligned(length: int, size: float) -> float:
+def unalignment(length: int, size: float) -> float:
     """0 where rows can be loaded 16 bytes at a time, up to 1 where they come element by element."""
-    whole = _ALIGNMENT_BYTES / size
+    whole = _FACTS.alignment_bytes / size
     return sqrt(max(0.0, (whole / (length & -length) - 1) / (whole - 1)))
 
 
-def _tile_set(cores: Cores, gemm: Gemm, plain: bool) -> str:
-    """The scaled products of float8 inference have few kernels. Its convolutions have those of any type."""
-    if cores.dtype == "float8" and plain:
-        return "float8"
-    return "tensor" if cores.tensor else "few vectors" if min(gemm.m, gemm.n) <= _MOST_VECTORS else "plain"
+def _tile_set(cores: Cores, gemm: Gemm, has_bias: bool) -> str:
+    """Which of the library's kernels can run a matrix product."""
+    if cores.tensor:
+        return "float8" if cores.dtype == "float8" else "tensor"
+    (major, minor), vectors = cores.capability, min(gemm.m, gemm.n)
+    if gemm.batch > 1 and vectors > 1 and f"batched-{major}" in _TILE_SIZES:
+        return f"batched-{major}"
+    if vectors <= _FACTS.most_vectors:
+        return "few-vectors"
+    return biased if has_bias and (biased := f"biased-{major}{minor}") in _TILE_SIZES else "plain"
+
+
+def _counts(gemm: Gemm, tile_set: str) -> tuple[float, ...]:
+    tiles, counts = _FACTS.tiles[tile_set], []
+    for long, short in tiles.whole:
+        count = (-gemm.m // short) * (-gemm.n // long)
+        counts.append(min(count, (-gemm.m // long) * (-gemm.n // short)) if tiles.turn else count)
+    return tuple([float(gemm.batch * count) for count in counts])
 
 
 def tiled_gemm(
-    cores: Cores,
-    gemm: Gemm,
-    output_bytes: float,
-    weight_element_bytes: float | None = None,
-    convolution: tuple[str, ...] = (),
-    latencies: tuple[str, ...] = (),
+    cores: Cores, gemm: Gemm, output_bytes: float, weight_element_bytes: float | None, has_bias: bool
 ) -> TiledGemm:
-    """`output_bytes` is an element's. A `convolution` names its efficiencies, and has padded its rows."""
+    """`output_bytes` is an element's."""
     m, n, k, batch, _ = gemm
-    size, plain = element_bytes(cores.dtype), not convolution
-    tile_set = _tile_set(cores, gemm, plain)
+    size, tile_set = element_bytes(cores.dtype), _tile_set(cores, gemm, has_bias)
     weight_size = min(size, weight_element_bytes or size)
-    counts = [
-        float(batch * min((-m // long) * (-n // short), (-m // short) * (-n // long)))
-        for long, short in _TILES[tile_set][0]
-    ]
+    # Plain cores widen the weights on their way to shared memory, and tensor-core kernels in registers.
+    fed_size = weight_size if cores.tensor or tile_set == "few-vectors" else size
     return TiledGemm(
         tile_set,
-        tuple(counts),
-        (*convolution, "eight_bit_efficiency") if size <= 1 else convolution,
-        (*latencies, "eight_bit_latency_us") if size <= 1 else latencies,
-        float(k),
-        2.0 * m * n * k * batch,
-        (size * m + weight_size * n) / (m + n),
-        output_bytes,
-        float(plain and batch > 1 and min(m, n) > 16),
-        float(weight_size < size),
-        max(_unaligned(k, size), _unaligned(n, size) / 2) if plain and cores.tensor and m > 1 else 0.0,
-        k * size / 1024 if plain else 0.0,
-        m * n * k * batch * size if plain else 0.0,
-        min(m, n) * k * size,
+        _counts(gemm, tile_set),
+        efficiencies=(),
+        k=float(k),
+        flops=2.0 * m * n * k * batch,
+        operand_bytes=(size * m + fed_size * n) / (m + n),
+        output_bytes=output_bytes,
+        dequantised=float(weight_size < size),
+        unaligned=max(unalignment(k, size), unalignment(n, size) / 2)
+        if (cores.tensor or has_bias) and m > 1
+        else 0.0,
+        reread_bytes=m * n * k * batch * size,
+        kept_bytes=min(m, n) * k * size,
+        rows=float(m + n),
+        preludes=0.0,
+    )
+
+
+def implicit_gemm(
+    cores: Cores, gemm: Gemm, output_bytes: float, efficiencies: tuple[str, ...], preludes: int
+) -> TiledGemm:
+    """A convolution's product. It has padded its rows, and its operands are far smaller than the matrices."""
+    tile_set = "convolution" if cores.tensor else "plain-convolution"
+    return TiledGemm(
+        tile_set,
+        _counts(gemm, tile_set),
+        efficiencies,
+        k=float(gemm.k),
+        flops=2.0 * gemm.macs,
+        operand_bytes=element_bytes(cores.dtype),
+        output_bytes=output_bytes,
+        dequantised=0.0,
+        unaligned=0.0,
+        reread_bytes=0.0,
+        kept_bytes=0.0,
+        rows=0.0,
+        preludes=float(preludes),
     )

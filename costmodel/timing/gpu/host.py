@@ -6,33 +6,37 @@ from costmodel.timing.model import Host
 #: The terms, in microseconds, that `host_slowness` multiplies.
 HOST_TERMS = (
     "call_overhead_us",
-    "compiled_call_us",
-    "view_issue_us",
-    "issue_us",
-    "norm_issue_us",
-    "matmul_issue_us",
-    "linear_issue_us",
-    "conv_issue_us",
+    "entry_us",
+    "driver_issue_us",
+    "library_issue_us",
+    "dispatch_us",
+    "layer_dispatch_us",
+    "python_us",
 )
+#: The rates of the host's part in a copy to the card, and in one from it.
+STAGING_TERMS = ("staging_gb_s", "page_in_gb_s")
 
 
 def call_terms(host: Host) -> dict[str, float]:
     """How often each term is paid once a run."""
-    compiled = {"compiled_call_us": 1.0} if host.guards else {}
-    return {"call_overhead_us": 1.0, **compiled} if host.issue_share or host.replays else {}
+    entry = {"entry_us": 1.0} if host.issue_share and not host.interprets else {}
+    return {"call_overhead_us": 1.0, **entry} if host.issue_share or host.replays else {}
 
 
 def issue_terms(host: Host, work: Work) -> dict[str, float]:
-    """How often each term is paid to issue `work`."""
-    if work.kind is Kind.VIEW:
-        return {"view_issue_us": 1.0} if host.interprets else {}
-    return {"issue_us" if host.prepared else _eager_term(work): host.issue_share}
-
-
-def _eager_term(work: Work) -> str:
-    if work.kind is Kind.CONV:
-        return "conv_issue_us"
-    if work.gemms:
-        return "linear_issue_us" if Trait.BIAS in work.traits or work.attention else "matmul_issue_us"
-    is_norm = work.kind is Kind.NORM or Trait.PER_CHANNEL in work.traits
-    return "norm_issue_us" if is_norm and Trait.GENERATED not in work.traits else "issue_us"
+    """How often each term is paid to issue `work`: once for each layer of software that it passes."""
+    is_launched = work.kind is not Kind.VIEW and bool(work.bytes or work.flops)
+    in_a_library = is_launched and bool(work.gemms) and not host.prepared
+    through_pytorch = host.interprets or (host.guards and in_a_library)
+    is_layer = work.kind in (Kind.NORM, Kind.CONV, Kind.ATTENTION) or Trait.PER_CHANNEL in work.traits
+    is_layer = is_launched and (is_layer or Trait.BIAS in work.traits)
+    paid = {
+        "driver_issue_us": is_launched,
+        # cuDNN describes the operands and looks up a plan before it calls a product's kernel.
+        "library_issue_us": in_a_library * (1 + (work.kind is Kind.CONV)),
+        "dispatch_us": through_pytorch,
+        "layer_dispatch_us": through_pytorch and is_layer,
+        # Autocast makes its casts inside the dispatcher.
+        "python_us": (host.interprets and Trait.CAST not in work.traits) or (host.guards and is_launched),
+    }
+    return {name: host.issue_share * times for name, times in paid.items() if times}

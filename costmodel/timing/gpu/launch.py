@@ -6,7 +6,10 @@ methods are the formulas, which take the card.
 
 from typing import NamedTuple, Protocol
 
+from costmodel.hardware.gpu_facts import gpu_facts
 from costmodel.timing.gpu.card import Card, Number
+
+_FACTS = gpu_facts().cards
 
 #: What an algorithm asks of the card, in seconds at the datasheet's clock and bandwidth: latency that
 #: neither shortens; time on the chip; the part of that in which the cores draw full power; and DRAM
@@ -24,7 +27,7 @@ def slower(first: Number, second: Number) -> Number:
 
 def overflow(fill: Number) -> Number:
     """The share of accesses that miss a cache which is asked to hold `fill` times its capacity."""
-    steep = fill * fill * fill
+    steep = fill**_FACTS.cache_sharpness
     return steep / (1.0 + steep)
 
 
@@ -41,28 +44,27 @@ class Launch(NamedTuple):
     weight_bytes: Number = 0.0
     #: It has matrix products, so the power limit may slow it.
     multiplies: bool = False
-    #: The part of the result that is stored after a main loop.
-    stored_bytes: Number = 0.0
     #: 1 or 0: the card's other weights pass through L2 between two uses of these.
     shares_l2: Number = 1.0
 
     def durations(self, card: Card) -> list[Duration]:
         """One for each algorithm."""
-        algorithms, activations, weights, multiplies, stored, shares_l2 = self
+        algorithms, activations, weights, multiplies, shares_l2 = self
         missed = overflow((activations + weights) / card.activation_room)
         dram_bytes = activations * missed
         if not card.is_scalar or weights:
-            rivals = card.most(card.most(card.resident_bytes * shares_l2, weights), activations / 4)
+            rivals = card.most(
+                card.most(card.resident_bytes * shares_l2, weights), activations * _FACTS.activations_displace
+            )
             dram_bytes = dram_bytes + weights * overflow(rivals / card.weight_room)
         once_s, l2_s = dram_bytes * card.byte_s, (activations + weights) * card.l2_byte_s
         durations = []
         for algorithm in algorithms:
             latency_s, chip_s, arithmetic_s, extra_dram_s = algorithm.demand(card)
-            latency_s, chip_s = latency_s + card.launch_s, chip_s / card.boost
-            dram_s = (once_s + extra_dram_s) * card.ecc_slowdown
+            latency_s = latency_s + card.launch_s
+            dram_s = once_s + extra_dram_s
             if multiplies:
-                storing_s = stored * missed * card.byte_s
-                durations.append(_multiplying(card, latency_s, chip_s, arithmetic_s, dram_s, l2_s, storing_s))
+                durations.append(_multiplying(card, latency_s, chip_s, arithmetic_s, dram_s, l2_s))
             else:
                 memory_s = slower(dram_s / card.terms["dram_efficiency"], l2_s)
                 durations.append((latency_s + slower(chip_s, memory_s), chip_s, memory_s, latency_s))
@@ -76,14 +78,13 @@ def _multiplying(
     arithmetic_s: Number,
     dram_s: Number,
     l2_s: Number,
-    storing_s: Number,
 ) -> Duration:
     terms = card.terms
     memory_s = slower(dram_s / (terms["dram_efficiency"] * terms["matrix_dram_efficiency"]), l2_s)
     unthrottled_s = latency_s + slower(chip_s, memory_s)
     load = (card.core_load * arithmetic_s + card.dram_load * dram_s) / unthrottled_s
     slowdown = slower(1.0, load * load) ** (terms["throttle"] / 2)
-    compute_s = chip_s * slowdown + storing_s * terms["exposed_writes"]
+    compute_s = chip_s * slowdown
     # Shares keep the powers within a float's range, whatever the exponent.
     both_s, order = compute_s + memory_s + 1e-15, 1.0 + terms["overlap"]
     joined = ((compute_s / both_s) ** order + (memory_s / both_s) ** order) ** (1.0 / order)

@@ -4,12 +4,13 @@ from functools import lru_cache
 from math import sqrt
 
 from costmodel.common.caveats import Caveat
-from costmodel.hardware.gpu_fit import GpuFit
+from costmodel.hardware.gpu_fit import GpuFit, Spreads
+from costmodel.hardware.gpu_migration import WITHOUT_SUCCESSOR
 from costmodel.hardware.spec import Device
 from costmodel.ir.work import Work
 from costmodel.timing.gpu.attention import AttentionKernel, attention_caveats, attention_kernel
 from costmodel.timing.gpu.card import MICROSECOND, Arithmetic, Card, Cores, arithmetic_of, datasheet_for
-from costmodel.timing.gpu.host import call_terms, issue_terms
+from costmodel.timing.gpu.host import STAGING_TERMS, call_terms, issue_terms
 from costmodel.timing.gpu.plan import Plan, plan
 from costmodel.timing.gpu.terms import architecture_of, shipped_defaults, term_values
 from costmodel.timing.model import Conditions, Evidence, Host, Timing
@@ -22,6 +23,15 @@ def _prepared(
 ) -> tuple[Plan, dict[str, float], bool]:
     """What like cards share: the launches, the host's terms, and whether matrix units are used."""
     return plan(work, cores, kernel), issue_terms(host, work), work.matrix_flops > 0
+
+
+def kernel_spread(spreads: Spreads, fit: GpuFit | None, host: Host) -> float:
+    """The factor by which the GPU's own time may be off."""
+    spread = spreads.datasheet_card
+    if fit:
+        # Single kernels settle only part of what differs between cards.
+        spread = spreads.measured_card if fit.model_rows else sqrt(spreads.measured_card * spread)
+    return spread if host.interprets or host.guards else max(spread, spreads.engine)
 
 
 class GpuModel:
@@ -42,13 +52,15 @@ class GpuModel:
     def interval(self, evidence: Evidence) -> tuple[float, float] | None:
         if evidence is Evidence.NONE or self._spreads is None:
             return None
-        measured, spread = self._spreads.measured_card, self._spreads.datasheet_card
-        if self._fit and self._fit.model_rows and evidence is Evidence.MODELS:
-            spread = measured
-        elif self._fit:
-            # Single kernels settle only part of what differs between cards.
-            spread = sqrt(measured * spread)
+        spread = kernel_spread(self._spreads, self._fit, self._host)
         return 1 / spread, spread
+
+    @property
+    def host_spread(self) -> float:
+        if self._spreads is None:
+            return 1.0
+        is_known = self._host.slowness or (self._fit and "host_slowness" in self._fit.values)
+        return self._spreads.known_host if is_known else self._spreads.unknown_host
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -60,6 +72,11 @@ class GpuModel:
         if absent := [fact for fact in ("clock_mhz", "l2_mib", "power_w") if getattr(device, fact) is None]:
             notes.append(
                 f"The spec of {device.name} lacks {', '.join(absent)}, which the GPU model had to assume."
+            )
+        if unused := sorted(WITHOUT_SUCCESSOR.intersection(self._fit.values if self._fit else ())):
+            notes.append(
+                f"The spec of {device.name} has values of {', '.join(unused)}, which the GPU model no longer "
+                "uses. Fit or calibrate it again for the best accuracy."
             )
         return tuple(notes)
 
@@ -84,10 +101,11 @@ class GpuModel:
 
     def staging_s(self, size_bytes: int, to_host: bool) -> float:
         """The driver copies pageable memory through a pinned buffer. Results land on untouched pages."""
-        return size_bytes * 1e-9 / self._terms["page_in_gb_s" if to_host else "staging_gb_s"]
+        return size_bytes * 1e-9 / self._terms[STAGING_TERMS[to_host]]
 
     def _add_card(self, arithmetic: Arithmetic) -> tuple[Card, tuple[Caveat, ...]]:
-        card = Card(datasheet_for(self._device, arithmetic), self._terms, float(self._resident_bytes))
+        sheet, streamed = datasheet_for(self._device, arithmetic), self._host.issue_share > 0
+        card = Card(sheet, self._terms, float(self._resident_bytes), float(streamed))
         caveat = self._device.peak(arithmetic[0], matrix=True).caveat
         found = self._cards[arithmetic] = card, (caveat,) if caveat else ()
         return found

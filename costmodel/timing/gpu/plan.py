@@ -7,7 +7,7 @@ from costmodel.ir.work import Attention, Conv, Kind, Trait, Work
 from costmodel.timing.gpu.attention import AttentionKernel, attention_algorithms, unfused_steps
 from costmodel.timing.gpu.backward import backward_launches
 from costmodel.timing.gpu.card import Cores, element_bytes
-from costmodel.timing.gpu.conv import dense_algorithms, depthwise, is_depthwise, layout_change
+from costmodel.timing.gpu.conv import dense_algorithms, depthwise, is_depthwise, layout_changes
 from costmodel.timing.gpu.gemm import ShapelessGemm, tiled_gemm
 from costmodel.timing.gpu.launch import Launch
 from costmodel.timing.gpu.streaming import streaming_algorithms
@@ -45,9 +45,9 @@ def _convolution(work: Work, conv: Conv, cores: Cores, traffic: tuple[float, flo
         return [(Launch((depthwise(conv, channels_last),), *traffic), 1)]
     output_bytes = _output_element_bytes(work, conv.batch * conv.out_channels * prod(conv.output))
     algorithms = dense_algorithms(cores, conv, output_bytes, channels_last)
-    launches = [(Launch(algorithms, *traffic, multiplies=True, stored_bytes=float(sum(work.writes))), 1)]
-    if cores.tensor and not channels_last and (change := layout_change(conv, work.bytes)):
-        launches.append((Launch((change,)), 1))
+    launches = [(Launch(algorithms, *traffic, multiplies=True), 1)]
+    if cores.tensor and not channels_last:
+        launches += [(change, 1) for change in layout_changes(conv, work)]
     return launches
 
 
@@ -76,11 +76,10 @@ def _products(work: Work, cores: Cores) -> Plan:
     for gemm in gemms:
         outputs = gemm.m * gemm.n * gemm.batch
         launch = Launch(
-            (tiled_gemm(cores, gemm, output_bytes, weight_size),),
+            (tiled_gemm(cores, gemm, output_bytes, weight_size, Trait.BIAS in work.traits),),
             activation_bytes * outputs / all_outputs,
             work.weight_bytes * gemm.n * gemm.k * gemm.batch / all_weights,
             multiplies=True,
-            stored_bytes=output_bytes * outputs,
             shares_l2=float(gemm.steps == 1),
         )
         launches.append((launch, gemm.steps))

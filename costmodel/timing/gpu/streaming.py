@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from costmodel.hardware.gpu_facts import gpu_facts
 from costmodel.ir.work import Kind, Trait, Work
 from costmodel.timing.gpu.card import Card, Number, element_bytes
 from costmodel.timing.gpu.launch import Algorithm, Demand, overflow, slower
@@ -9,12 +10,9 @@ from costmodel.timing.gpu.launch import Algorithm, Demand, overflow, slower
 #: Terms in cycles, and how many times each is paid.
 Costs = tuple[tuple[str, Number], ...]
 
-#: PyTorch keeps a softmax row of up to this many elements in a warp's registers.
-_SHORT_SOFTMAX = 1024
+_FACTS = gpu_facts().loops
 _WARP = 32
 _REDUCING = (Kind.NORM, Kind.SOFTMAX, Kind.REDUCE)
-#: A copy whose contiguous runs are shorter than this wastes most of each memory sector.
-_SECTOR_BYTES = 32
 #: An operand this small is a single number.
 _NUMBER_BYTES = 8
 
@@ -42,14 +40,13 @@ class Rereading(NamedTuple):
     """A kernel that passes over each row several times, from L2 if the rows in flight fit there."""
 
     streaming: Streaming
-    rows_in_flight: str
     rows: Number
     row_bytes: Number
     reread_bytes: Number
 
     def demand(self, card: Card) -> Demand:
         _, chip_s, _, _ = self.streaming.demand(card)
-        in_flight = card.least(card.sms * card.terms[self.rows_in_flight], self.rows)
+        in_flight = card.least(card.sms * card.terms["rows_in_flight"], self.rows)
         missed = overflow(in_flight * self.row_bytes / card.l2_bytes)
         return 0.0, chip_s, 0.0, self.reread_bytes * card.byte_s * missed
 
@@ -66,7 +63,7 @@ def _as_a_library_kernel(work: Work) -> Work | None:
     library = work._replace(traits=work.traits - {Trait.GENERATED})
     if work.kind is Kind.REDUCE and min(work.writes, default=0) >= work.elements > work.row > 0:
         # Each row's sum is used on that row and never stored, as in a norm that is written out.
-        return library._replace(kind=Kind.NORM).with_traits(Trait.RMS)
+        return library._replace(kind=Kind.NORM)
     stretches = any(_NUMBER_BYTES < read < work.elements for read in work.reads)
     return library if work.kind in (Kind.NORM, Kind.SOFTMAX) or not stretches else None
 
@@ -75,9 +72,9 @@ def _algorithm(work: Work) -> Algorithm:
     elements = max(work.elements, 1)
     streaming, row, size = _streaming(work, elements), work.row or elements, element_bytes(work.dtype)
     if work.kind is Kind.NORM:
-        return Rereading(streaming, "norm_rows_in_flight", elements / row, row * size, elements * size)
-    if work.kind is Kind.SOFTMAX and row > _SHORT_SOFTMAX:
-        return Rereading(streaming, "softmax_rows_in_flight", elements / row, row * size, 2 * elements * size)
+        return Rereading(streaming, elements / row, row * size, elements * size)
+    if work.kind is Kind.SOFTMAX and row > _FACTS.short_softmax:
+        return Rereading(streaming, elements / row, row * size, 2 * elements * size)
     return streaming
 
 
@@ -101,9 +98,9 @@ def _streaming(work: Work, elements: int) -> Streaming:
 
 def _row_costs(work: Work, row: int) -> Costs:
     if work.kind is Kind.NORM:
-        return ("rms_norm_cycles" if Trait.RMS in work.traits else "norm_cycles", row), ("norm_row_cycles", 1)
-    if row <= _SHORT_SOFTMAX:
-        return (("short_softmax_cycles", 1 << (row - 1).bit_length()),)
+        return ("norm_cycles", row), ("norm_row_cycles", 1)
+    if row <= _FACTS.short_softmax:
+        return (("softmax_cycles", 1 << (row - 1).bit_length()),)
     return ("softmax_cycles", row), ("softmax_row_cycles", 1)
 
 
@@ -115,7 +112,7 @@ def _element_costs(work: Work, kind: Kind, elements: int) -> Costs:
         case Kind.POOL:
             cost = "pool_tap_cycles" if Trait.CHANNELS_LAST in traits else "planar_pool_tap_cycles"
             return ((cost, max(work.simple_ops, elements)),)
-        case Kind.TRANSPOSE if 0 < work.row * element_bytes(work.dtype) < _SECTOR_BYTES:
+        case Kind.TRANSPOSE if 0 < work.row * element_bytes(work.dtype) < _FACTS.sector_bytes:
             return (("transpose_cycles", elements),)
         case Kind.TRANSPOSE | Kind.GATHER | Kind.RESIZE:
             return (("strided_cycles", elements),)
@@ -125,7 +122,7 @@ def _element_costs(work: Work, kind: Kind, elements: int) -> Costs:
         return ("planar_batch_norm_cycles", elements), ("plane_cycles", elements / max(work.row, _WARP))
     if Trait.STRIDED in traits or Trait.BROADCAST in traits:
         cost = "strided_cycles"
-    elif kind is Kind.COPY:
+    elif kind is Kind.COPY and Trait.FILL not in traits:
         cost = "copy_cycles"
     else:
         cost = "cast_cycles" if Trait.CAST in traits else "element_cycles"

@@ -4,6 +4,7 @@ from functools import cache
 
 from costmodel.hardware.catalog import SPECS_FOLDER
 from costmodel.hardware.gpu_fit import TERMS, GpuDefaults, GpuFit
+from costmodel.hardware.gpu_migration import current_values
 from costmodel.hardware.spec import Device
 from costmodel.hardware.spec_file import read_model
 
@@ -47,10 +48,11 @@ def shipped_defaults() -> GpuDefaults:
 
 def term_values(device: Device, defaults: GpuDefaults) -> dict[str, float]:
     """Every term: the card's own value, else its architecture's, its era's, or that of GPUs at large."""
+    own = device.fitted.values if isinstance(device.fitted, GpuFit) else {}
     return {
         **_PRIORS,
         **defaults.generic,
         **defaults.eras.get(era_of(device), {}),
         **defaults.architectures.get(architecture_of(device), {}),
-        **(device.fitted.values if isinstance(device.fitted, GpuFit) else {}),
+        **current_values(own, device.power_w),
     }
