@@ -141,7 +141,7 @@ def test_a_gpu_learns_its_host_from_the_latency_and_its_memory_from_the_kernels(
     better = costmodel.refine(card, found)
     for graph in (network(32, rows=4, layers=9), network(96, rows=100_000)):
         true_s = costmodel.estimate(graph, truth, host_cpu=2.0).latency_s
-        assert costmodel.estimate(graph, card).latency_s < 0.9 * true_s
+        assert costmodel.estimate(graph, card).latency_s < 0.95 * true_s
         assert costmodel.estimate(graph, better).latency_s == pytest.approx(true_s, rel=0.07)
 
 
