@@ -86,7 +86,7 @@ def measured(name, mode):
 
 def compared(graph, training, real):
     """The errors of the multiply-adds and of the peak. Neither depends on which CPU it is."""
-    predicted = costmodel.estimate(graph, "rpi5", training=training)
+    predicted = costmodel.estimate(graph, "rpi5", threads=torch.get_num_threads(), training=training)
     errors = predicted.macs / real.macs - 1, predicted.peak_memory_bytes / real.peak_bytes - 1
     marked = f"  {len(predicted.inaccurate_nodes)} marked" * bool(predicted.inaccurate_nodes)
     sizes = f"{real.macs / 1e9:8.2f} G {errors[0]:+7.2%} {real.peak_bytes / 2**20:8.0f} MiB {errors[1]:+7.2%}"

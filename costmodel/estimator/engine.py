@@ -115,7 +115,7 @@ class Estimator:
         bound = self._bind(checked, replace(settings, bindings=batches.bindings), costing)
         if layout and layout.cluster.count > 1:
             return self._train_in_parallel(checked, bound, setup, layout, batches)
-        types = (settings.dtype, settings.weight_dtype, device.kind)
+        types = (settings.dtype, settings.weight_dtype, device.kind, settings.layout, setup.threads == 1)
         program, gradients = self._cache.stage(
             ("train", bound, setup.runtime, settings.training, batches.count, *types),
             lambda: training_program(bound, setup, batches.count),

@@ -117,6 +117,8 @@ def training_program(
         setup.target.work,
         micro_batches,
         on_cpu=setup.device.kind == "cpu",
+        one_thread=setup.threads == 1,
+        channels_last=settings.layout == "channels_last",
         store=store if stored or settings.weight_dtype else None,
         autocast=partial(retyped, dtype=dtype, weight_dtype=None) if autocasts else None,
     )

@@ -15,7 +15,7 @@ from costmodel.ir.work import Work
 from costmodel.ops.gradients.movement import COPY
 from costmodel.ops.gradients.statistics import BATCH_STATISTICS
 from costmodel.passes.training.backward import Backward, reached_by
-from costmodel.passes.training.cpu_attention import unfuse_attention
+from costmodel.passes.training.cpu_kernels import add_blocked_copies, unfuse_attention
 from costmodel.passes.training.loss import add_losses
 from costmodel.passes.training.options import Trainer, Training
 from costmodel.passes.training.parameters import Choice, add_adapters, choose_parameters
@@ -33,6 +33,8 @@ class Setting(NamedTuple):
     work: Callable[[Node], Work]
     micro_batches: int = 1
     on_cpu: bool = False
+    one_thread: bool = False
+    channels_last: bool = False
     #: Gives the stored tensors their types; and then, with the adapters in place, inserts autocast's casts.
     store: Pass | None = None
     autocast: Pass | None = None
@@ -69,6 +71,8 @@ def add_step(program: Program, choice: Choice, training: Training, setting: Sett
         setting.autocast(program)
     for step in program.steps_of("BatchNormalization"):
         _use_batch_statistics(program, step)
+    if setting.on_cpu and not setting.channels_last:
+        add_blocked_copies(program, setting.one_thread)
     trained = _trained(program, names)
     segments = segments_of(program, training.recompute)
     losses = add_losses(program, reached_by(program, trained), training.loss, trainer.fused_loss)

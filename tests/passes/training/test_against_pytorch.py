@@ -113,9 +113,18 @@ def test_the_multiply_adds_and_the_peak_are_those_of_a_real_step(build, trained)
         targets = ["12" if build is convolutional else "proj"]
         training = Training(lora_rank=4, lora_targets=targets)
         adapt(module, targets, 4)
-    est, real = costmodel.estimate(graph, "rpi5", training=training), real_step(module, inputs)
+    est = costmodel.estimate(graph, "rpi5", threads=torch.get_num_threads(), training=training)
+    real = real_step(module, inputs)
     assert est.macs == real.macs
     assert est.peak_memory_bytes == pytest.approx(real.peak_bytes, rel=0.05)
+
+
+def test_a_frozen_convolution_peaks_with_the_copies_that_onednn_makes():
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4)]
+    module = nn.Sequential(nn.Conv2d(16, 32, 3).requires_grad_(False), *head)
+    inputs = (torch.randn(8, 16, 64, 64),)
+    est = costmodel.estimate(costmodel.from_torch(module, inputs), "rpi5", training=True)
+    assert est.peak_memory_bytes == pytest.approx(real_step(module, inputs).peak_bytes, rel=0.05)
 
 
 def test_a_named_model_is_planned_on_a_worker():

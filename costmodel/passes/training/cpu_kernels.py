@@ -1,4 +1,4 @@
-"""PyTorch's fused attention on a CPU has no dropout, and no gradient for its mask. It then runs in parts."""
+"""Where PyTorch's kernels on a CPU hold other tensors than those on a GPU."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,9 +7,26 @@ from costmodel.ir.program import Program
 from costmodel.ir.step import Step, Value, made_constant
 from costmodel.ir.tensor import Shape, tensor
 
+#: Below it, and on one thread, PyTorch runs a 1x1 convolution as a product of its own.
+_LEAST_BATCH_FOR_ONEDNN = 16
+
+
+def add_blocked_copies(program: Program, one_thread: bool) -> None:
+    """oneDNN copies a convolution's image into its own layout, and the result back, one after the other."""
+    for step in program.steps_of("Conv"):
+        is_product = {*step.input(1).tensor.shape[2:], *step.attrs.get("strides", ())} == {1}
+        is_own = one_thread and is_product and step.output.tensor.shape[0] < _LEAST_BATCH_FOR_ONEDNN
+        if not (step.is_static or is_own):
+            larger = max(step.input(0).tensor, step.output.tensor, key=lambda image: image.size)
+            copy = Value(f"{step.name}:blocked", tensor(larger.dtype, larger.shape))
+            program.set_outputs(step, [*step.outputs, copy])
+
 
 def unfuse_attention(program: Program, reached: Collection[Value], dropout_on: Value) -> None:
-    """`reached` are the values that need a gradient, and `dropout_on` is Dropout's third operand."""
+    """The fused kernel has no dropout, and no gradient for its mask. Attention then runs in parts.
+
+    `reached` are the values that need a gradient, and `dropout_on` is Dropout's third operand.
+    """
     for step in program.steps_of("Attention"):
         drops = step.name in program.calls and program.calls[step.name].drops
         is_plain = len(step.output.tensor.shape) == 4 and not any(step.inputs[4:]) and len(step.outputs) == 1
