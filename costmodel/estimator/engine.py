@@ -68,6 +68,7 @@ class Estimator:
                 run = self._run_in_parallel(checked, settings, costing, layout)
             else:
                 run = self._run_as_placed(checked, settings, costing)
+            run.asked = checked, {**self._options, **options}
             result = _result(run, settings, _whole_dims(run, checked))
         if settings.strict and result.inaccurate_nodes:
             name, reasons = next(iter(result.inaccurate_nodes.items()))

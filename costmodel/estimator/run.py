@@ -14,6 +14,7 @@ from costmodel.estimator.fallback import FallbackRow, refused_by
 from costmodel.estimator.footprint import Footprint
 from costmodel.estimator.lowering import HOST, Lowered
 from costmodel.estimator.module_paths import modules_of
+from costmodel.estimator.options import Options
 from costmodel.estimator.result_rows import (
     BufferRow,
     CaveatRow,
@@ -27,6 +28,7 @@ from costmodel.estimator.result_rows import (
 )
 from costmodel.estimator.setup import DeviceSetup
 from costmodel.estimator.tasks import KernelTask
+from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.cluster import Cluster
 from costmodel.ir.node import Node
 from costmodel.ir.patterns import is_conversion
@@ -51,6 +53,8 @@ class Run:
     cache: Cache
     #: None: it is inference.
     step: training.StepFacts | None = None
+    #: The graph and the options, with which `refine` estimates it again on a corrected spec.
+    asked: tuple[CheckedGraph, Options] | None = None
 
     def __post_init__(self) -> None:
         self.program, self.work = self.lowered.program, self.setups[0].target.work

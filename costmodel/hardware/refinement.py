@@ -27,7 +27,7 @@ Efficiencies = Annotated[dict[str, Factor], AfterValidator(_known_kinds)]
 
 
 class Refinement(BaseModel):
-    """docs/refine.md describes every field. An error is a share, and None where it cannot be told."""
+    """docs/measuring.md describes every field. An error is a share, and None where it cannot be told."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -43,6 +43,8 @@ class Refinement(BaseModel):
     left_out_model_error: NonNegative | None = None
     #: Each term that bears on the measurements and moved: its new value over its old, the weightiest first.
     changes: dict[str, Factor] = {}
+    #: The keys of the spec that the measured CPU itself contradicted, and which now say what it did.
+    corrected: tuple[str, ...] = ()
     #: For a device without a kernel model: the share of its peak and its bandwidth that each kind reaches.
     compute_efficiency: Efficiencies = {}
     memory_efficiency: Efficiencies = {}
@@ -66,6 +68,8 @@ class Refinement(BaseModel):
         lines += [
             f"{what:<9}{_share(before):>8}{_share(after):>22}" for what, (before, after) in errors.items()
         ]
+        if self.corrected:
+            lines += ["", f"Taken from the measured CPU: {', '.join(self.corrected)}."]
         shown = list(self.changes.items())[:_MOST_SHOWN]
         width = max((len(term) for term, _ in shown), default=0)
         lines += ["", "Changed, the weightiest first:" if shown else "No term changed."]

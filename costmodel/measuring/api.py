@@ -7,6 +7,7 @@ from typing import Any
 from costmodel.common.errors import OptionError, UnknownOptionError, check_choice, suggest
 from costmodel.common.limits import MAX_MEASURED_THREADS
 from costmodel.estimator.options import Options, whole
+from costmodel.measuring.cpu_facts import cpu_facts
 from costmodel.measuring.onnxruntime.timing import measure_onnxruntime
 from costmodel.measuring.this_machine import usable_processors
 from costmodel.profiles.profile import MeasurementWarning, Profile
@@ -71,6 +72,8 @@ def measure(
             f"{profile.threads} threads shared this machine's {processors} processor(s), so the times are "
             f"not those of {profile.threads} cores. Measure with threads={processors} or fewer."
         )
+    if place == "cpu" and (runtime == "pytorch" or profile.device_name == "cpu"):
+        profile.cpu = cpu_facts()
     profile.notes = (*doubts, *profile.notes)
     for doubt in doubts:
         warnings.warn(doubt, MeasurementWarning, stacklevel=2)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 RANGE_COLUMNS = ("tensor", "node", "minimum", "maximum")
 #: Fields that a saved report need not have.
-_MAY_BE_ABSENT = ("precision", "parameters", "weight_bytes", "operators")
+_MAY_BE_ABSENT = ("precision", "parameters", "weight_bytes", "operators", "cpu")
 
 
 class MeasurementWarning(UserWarning):
@@ -48,6 +48,8 @@ class Profile(KernelTables, Reported):
     runtime_version: str | None = None
     device_name: str | None = None
     threads: int | None = None
+    #: The vectors and caches of the CPU that `measure` ran on, under the keys of a spec.
+    cpu: dict[str, Any] = field(default_factory=dict)
     #: The what-ifs that PyTorch ran a graph under.
     dtype: str | None = None
     layout: str | None = None

@@ -89,6 +89,24 @@ def test_the_result_is_an_ordinary_spec(refined_cpu, tmp_path):
     assert any("refined under onnxruntime" in note for note in other.notes)
 
 
+def test_the_measured_cpu_s_own_vectors_and_caches_replace_those_of_a_wrong_datasheet():
+    facts = {key: getattr(CPU, key) for key in ("vector_bits", "isa", "l2_mib", "l3_mib")}
+    wrong, truth = (
+        costmodel.device("rpi5"),
+        CPU.replace(clock_mhz=2400, cores=4, peak_tflops={"float32": 0.2}),
+    )
+    profile = profile_on(truth, "mobilenet_v2", threads=1)
+    profile.cpu = facts
+    found = costmodel.compare(costmodel.estimate("mobilenet_v2", wrong, threads=1), profile)
+    better = costmodel.refine(wrong, found)
+    assert better.refined.corrected == ("vector_bits", "isa", "l3_mib") and better.isa == CPU.isa
+    assert "l3_mib" in str(better.refined) and error(better, truth, "resnet50", threads=1) < 0.05
+
+    elsewhere = costmodel.Profile(**vars(profile) | {"cpu": facts | {"l2_mib": 2.0}})
+    with pytest.raises(costmodel.CostModelError, match="Refine each alone"):
+        costmodel.refine(wrong, [found, costmodel.compare(found._results[0], elsewhere)])
+
+
 def test_a_right_spec_stays_as_it_is():
     better = costmodel.refine(CPU, comparisons(CPU, CPU, threads=1))
     assert error(better, CPU, "resnet50", threads=1) < 0.02

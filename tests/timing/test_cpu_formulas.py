@@ -64,6 +64,11 @@ def test_misses_begin_at_half_a_cache_and_are_complete_at_one_and_a_half():
     assert ns(moving(16 * MIB), {"memory.dram_byte": 1}) == 8 * MIB
 
 
+def test_a_few_threads_reach_only_the_near_part_of_a_large_l3():
+    chiplets = CPU.replace(cores=64, l3_mib=256)
+    assert [Machine.of(chiplets, threads, 0).l3_bytes / MIB for threads in (1, 64)] == [0.6 * 32, 0.6 * 256]
+
+
 def test_all_the_weights_decide_where_one_kernels_are():
     work, costs = moving(2000, weights=1000), {"memory.dram_byte": 1}
     assert (
@@ -163,7 +168,7 @@ def test_a_recurrence_too_large_for_l2_streams_from_l3_after_its_inputs_are_proj
     """2 MiB of hidden weights are read again at 10 of 11 steps. Nothing overlaps the projection."""
     gemms = Gemm(11, 1024, 100), Gemm(1, 1024, 512, steps=11)
     work = Work(Kind.RECURRENT, "float32", gemms=gemms, special_ops=7000, routine=Routine.GRU)
-    assert ns(work, {"recurrent.l3_byte": 1}) == 10 * 2 * MIB
+    assert ns(work, {"memory.l3_read_byte": 1}) == 10 * 2 * MIB
     projecting = work._replace(gemms=(gemms[0], gemms[1]._replace(k=0)))
     assert (
         ns(projecting, {"gemm.mac": 1, "gru.gate_op": 2, "recurrent.gate_op": 9}) == 11 * 1024 * 100 + 14_000

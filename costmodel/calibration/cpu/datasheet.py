@@ -1,41 +1,18 @@
 """The facts of the machine that this runs on, as a spec."""
 
 import contextlib
-import os
 import platform
-import subprocess
 from pathlib import Path
 
 from costmodel.common.extras import require
 from costmodel.hardware.spec import Device
+from costmodel.measuring.cpu_facts import cpu_facts, sysctl
+from costmodel.measuring.this_machine import usable_processors
 
-_CPU_FOLDER = Path("/sys/devices/system/cpu/cpu0/cache")
 _CGROUP = Path("/sys/fs/cgroup")
-#: The specs' names for features, by numpy's.
-_FEATURES = {
-    "AVX": "avx",
-    "AVX2": "avx2",
-    "FMA3": "fma",
-    "AVX512F": "avx512f",
-    "AVX512VNNI": "avx512_vnni",
-    "NEON": "neon",
-    "ASIMDHP": "fp16",
-    "ASIMDDP": "dotprod",
-}
-_VECTOR_BITS = {"avx512f": 512, "avx": 256}
-_MACOS_CACHES = {1: "hw.l1dcachesize", 2: "hw.l2cachesize", 3: "hw.l3cachesize"}
 #: Until they are measured: a clock, and a bandwidth for each core.
 _USUAL_CLOCK_MHZ = 2500.0
 _USUAL_CORE_GB_S = 15.0
-
-
-def usable_processors() -> int:
-    """Logical processors, as far as this process may run on them and its container's quota pays for them."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        count = min(count, max(quota // period, 1))
-    return count
 
 
 def free_memory_bytes() -> int:
@@ -50,9 +27,8 @@ def free_memory_bytes() -> int:
 def host_device(name: str, least_cores: int = 1) -> Device:
     """The peak and bandwidth are first guesses: two multiply-add units a core."""
     psutil = require("psutil", "measure")
-    processors, isa, caches = usable_processors(), _features(), _cache_bytes()
+    processors, facts = usable_processors(), cpu_facts()
     cores = max(min(psutil.cpu_count(logical=False) or processors, processors), least_cores)
-    vector_bits = next((bits for feature, bits in _VECTOR_BITS.items() if feature in isa), 128)
     clock_mhz = _clock_mhz()
     return Device(
         name=name,
@@ -61,21 +37,13 @@ def host_device(name: str, least_cores: int = 1) -> Device:
         architecture=platform.machine() or None,
         cores=cores,
         clock_mhz=clock_mhz,
-        vector_bits=vector_bits,
-        isa=isa,
-        l1_kib=caches.get(1, 0) / 2**10 or None,
-        l2_mib=caches.get(2, 0) / 2**20 or None,
-        l3_mib=caches.get(3, 0) / 2**20 or None,
         memory_gib=round(psutil.virtual_memory().total / 2**30, 1),
         memory_bandwidth_gb_s=_USUAL_CORE_GB_S * cores,
-        peak_tflops={"float32": cores * (clock_mhz or _USUAL_CLOCK_MHZ) * 1e-6 * 4 * vector_bits / 32},
+        peak_tflops={
+            "float32": cores * (clock_mhz or _USUAL_CLOCK_MHZ) * 1e-6 * 4 * facts["vector_bits"] / 32
+        },
+        **facts,
     )
-
-
-def _features() -> tuple[str, ...]:
-    """numpy asks the processor itself, on every operating system."""
-    found = require("numpy._core._multiarray_umath", "measure").__cpu_features__
-    return tuple(ours for theirs, ours in _FEATURES.items() if found.get(theirs))
 
 
 def _clock_mhz() -> float | None:
@@ -85,28 +53,11 @@ def _clock_mhz() -> float | None:
     return None
 
 
-def _sysctl(key: str) -> str:
-    return subprocess.run(["sysctl", "-n", key], capture_output=True, text=True, check=False).stdout.strip()
-
-
 def _cpu_name() -> str:
     if platform.system() == "Darwin":
-        return _sysctl("machdep.cpu.brand_string")
+        return sysctl("machdep.cpu.brand_string")
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
-
-
-def _cache_bytes() -> dict[int, int]:
-    """Data caches by level. Where the system does not tell, the time model assumes usual sizes."""
-    if platform.system() == "Darwin":
-        return {level: int(_sysctl(key) or 0) for level, key in _MACOS_CACHES.items()}
-    sizes = {}
-    for folder in _CPU_FOLDER.glob("index*"):
-        with contextlib.suppress(OSError, ValueError):
-            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction":
-                sizes[int(level)] = int(size.removesuffix("K")) * 2**10
-    return sizes

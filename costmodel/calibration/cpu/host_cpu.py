@@ -13,7 +13,7 @@ import numpy as np
 
 from costmodel.calibration.budget import Budget, CalibrationWarning
 from costmodel.calibration.cpu.convolution_probes import convolution_probes
-from costmodel.calibration.cpu.datasheet import free_memory_bytes, host_device, usable_processors
+from costmodel.calibration.cpu.datasheet import free_memory_bytes, host_device
 from costmodel.calibration.cpu.dispatcher import dispatch_us
 from costmodel.calibration.cpu.fitting import DISTURBED, Observation, Solution, fit, observations_of
 from costmodel.calibration.cpu.loop_probes import loop_probes
@@ -25,6 +25,7 @@ from costmodel.common.errors import GraphError, OptionError
 from costmodel.common.extras import require
 from costmodel.hardware.cpu_fit import CpuFit
 from costmodel.hardware.spec import Device
+from costmodel.measuring.this_machine import usable_processors
 from costmodel.runtimes.onnxruntime.providers import provider_of
 from costmodel.timing.cpu.model import defaults
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from math import hypot
 from statistics import median
+from typing import Any
 
 from costmodel.calibration.refining.replay import Replay
 from costmodel.calibration.refining.solver import Fit, Solution
@@ -30,6 +31,7 @@ _NOTABLE_MOVE, _NOTABLE_EFFECT = 0.01, 0.0005
 #: Left-out errors above this mean that the spec will not carry over to other models.
 _POOR = 0.25
 _FEWEST_MODELS_FOR_AN_INTERVAL = 3
+_CPU_FACTS = ("vector_bits", "isa", "l1_kib", "l2_mib", "l3_mib")
 
 
 def refine(
@@ -41,10 +43,14 @@ def refine(
     """
     spec = catalog.device(device)
     replays = [_replay(each, place, spec) for place, each in enumerate(_listed(comparisons), start=1)]
+    if corrections := _corrections(spec, replays):
+        spec = spec.replace(**corrections)
+        replays = [replay.on(spec) for replay in replays]
     terms = _terms(spec, replays)
     solution = Fit(terms, replays).solve()
     refined = terms.spec_with({term: float(f"{value:.4g}") for term, value in solution.values.items()})
     record = _record(refined.refined or Refinement(), terms, solution, replays)
+    record = record.model_copy(update={"corrected": tuple(corrections)})
     fit = refined.fitted
     if isinstance(fit, CpuFit) and fit is not spec.fitted:
         threads = max(fit.scaling_threads, *(replay.setup.threads or 1 for replay in replays))
@@ -104,6 +110,19 @@ def _mismatches(comparison: Comparison, replay: Replay, spec: Device) -> Iterato
         measured = replay.profile.runtime
         if measured in RUNTIME_NAMES and not replay.setup.runtime.name.startswith(str(measured)):
             yield f"It was measured in {measured}, so estimate with runtime={measured!r}."
+
+
+def _corrections(spec: Device, replays: Sequence[Replay]) -> dict[str, Any]:
+    """Vectors decide which kernels run, and caches where operands are. No cost could make up for those."""
+    known = [replay.profile.cpu for replay in replays if replay.profile.cpu]
+    if any(facts != known[0] for facts in known):
+        raise OptionError(
+            "The profiles were measured on CPUs with other vectors or caches. Refine each alone."
+        )
+    # Costs that were fitted before hold only for the facts that they were fitted with.
+    if not known or spec.fitted or not isinstance(replays[0].timer(spec).model, CpuModel):
+        return {}
+    return {key: fact for key, fact in known[0].items() if key in _CPU_FACTS and getattr(spec, key) != fact}
 
 
 def _runtime_of(replay: Replay) -> str:

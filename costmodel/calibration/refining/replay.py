@@ -1,5 +1,6 @@
 """One comparison as rows to fit: its measured times, and the engine's times for them on any spec."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.common.cache import Cache
+from costmodel.estimator.engine import Estimator
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.setup import DeviceSetup, Timer
 from costmodel.estimator.tasks import resident_bytes, timed
@@ -17,7 +19,8 @@ from costmodel.ir.tensor import Array
 from costmodel.ir.work import Work
 from costmodel.profiles.comparison import Comparison
 from costmodel.profiles.kernel_names import SUBGRAPH_OPS
-from costmodel.profiles.profile import Profile
+from costmodel.profiles.profile import MeasurementWarning, Profile
+from costmodel.profiles.side_by_side import compare
 from costmodel.schedule.scheduler import schedule
 from costmodel.timing.model import Timing
 
@@ -73,6 +76,16 @@ class Replay:
         place = {work: index for index, work in enumerate(self.works)}
         pairs = [(index, place[work], n) for index, row in enumerate(rows) for work, n in row.kernels]
         self._row_of, self._work_of, self._count = np.array(pairs, np.int64).reshape(-1, 3).T
+
+    def on(self, device: Device) -> "Replay":
+        """The same measurement beside the kernels that `device` runs."""
+        assert self._run.asked
+        graph, options = self._run.asked
+        again = Estimator(device, **options).estimate(graph)
+        with warnings.catch_warnings():
+            # The user has had them from the first comparison.
+            warnings.simplefilter("ignore", MeasurementWarning)
+            return Replay(compare(again, self.profile), again, self.profile)
 
     def _rows(self, comparison: Comparison, estimate: Estimate) -> Iterator[Row]:
         """Without marked nodes, whose work is not known, and transfers, which no term prices."""

@@ -15,6 +15,8 @@ from costmodel.ir.work import Work
 MIB = 2**20
 #: Other processes and imperfect replacement leave a model about this much of a shared cache.
 _USABLE_L3 = 0.6
+#: A larger L3 is made of parts that each serve a few cores, or is little faster than DRAM.
+_NEAR_L3_MIB = 32.0
 Amounts = defaultdict[str, float]
 Costs = Mapping[str, float]
 _new_amounts: Callable[[], Amounts] = partial(defaultdict, float)
@@ -37,7 +39,9 @@ class Machine(NamedTuple):
     def of(cls, device: Device, threads: int, resident_bytes: float) -> Self:
         l2_mib = device.l2_mib or 1.0
         measured = device.fitted.usable_l3_mib if isinstance(device.fitted, CpuFit) else None
-        l3_mib = measured or max(_USABLE_L3 * (device.l3_mib or 0), l2_mib * threads)
+        whole_mib = device.l3_mib or 0
+        near_mib = min(whole_mib, max(_NEAR_L3_MIB, whole_mib * threads / (device.cores or 1)))
+        l3_mib = measured or max(_USABLE_L3 * near_mib, l2_mib * threads)
         lanes = min(max((device.vector_bits or 256) // 32, 4), 16)
         return cls(lanes, l2_mib * MIB, l3_mib * MIB, threads, resident_bytes)
 

@@ -219,5 +219,5 @@ def _reuse_weights(usage: Usage, gemm: Gemm, size: int, machine: Machine) -> Non
         await_weights(usage, "gemm", size * gemm.batch, machine)
     reread = size * gemm.batch * (gemm.steps - 1)
     usage.streaming["memory.l2_byte"] += reread
-    usage.streaming["recurrent.l3_byte"] += reread * machine.past_l2(size)
+    usage.streaming["memory.l3_read_byte"] += reread * machine.past_l2(size)
     usage.streaming["memory.dram_byte"] += reread * machine.past_l3(size)
