@@ -109,6 +109,8 @@ class _Plan:
     def _continue(self, step: Step, slots: list[int]) -> None:
         split = self.split
         through, part = split.passage_through(step, slots), split.joined(step, slots)
+        if through is None and any(self._ways.get(origin) == 1 for origin in part.origins):
+            return  # an operand was ruled out just now, and the next attempt may pass without it
         if through is None:
             self._obstacles.update(dict.fromkeys(part.origins, step))
             self._limit(part, 1)
