@@ -11,7 +11,9 @@ from typing import Any, Unpack
 from costmodel.common.errors import OptionError
 from costmodel.common.rendering import Reported, render
 from costmodel.common.rounding import ceil_div
-from costmodel.estimator.deployment import Deployment, LlmOptions, Step
+from costmodel.estimator.llm.deployment import Deployment
+from costmodel.estimator.llm.options import LlmOptions
+from costmodel.estimator.llm.step import Step
 from costmodel.estimator.options import whole
 from costmodel.estimator.result import Estimate
 from costmodel.hardware.catalog import DeviceLike
@@ -28,7 +30,7 @@ _MOST_SEQUENCES = 2**31
 
 @dataclass(frozen=True, kw_only=True)
 class LlmEstimate(Reported):
-    """`batch` sequences, each of `prompt` tokens and then `generate` more. See docs/llm.md."""
+    """`batch` sequences, each of `prompt` tokens and then `generate` more. See docs/language-models.md."""
 
     name: str
     device_name: str
@@ -180,7 +182,7 @@ def estimate_llm(
     block_size: int | None = None,
     **options: Unpack[LlmOptions],
 ) -> LlmEstimate:
-    """Time to first token, tokens a second, memory and cost of a language model. See docs/llm.md.
+    """Time to first token, tokens a second, memory and cost of a language model. See docs/language-models.md.
 
     `options` are those of `estimate`, and `quantization`, `kv_dtype`, `price`, `memory_share` and
     `max_batched_tokens`.

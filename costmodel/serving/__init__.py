@@ -1,6 +1,7 @@
 """Latency and throughput under load: of a graph under Triton, and of a language model under its engine."""
 
-from costmodel.serving.llm.planner import LlmPlan, plan_llm
+from costmodel.serving.llm.plan import LlmPlan
+from costmodel.serving.llm.planner import plan_llm
 from costmodel.serving.llm.simulation import LlmSimulation, simulate_llm
 from costmodel.serving.replay import Replay
 from costmodel.serving.triton.config import ModelConfig, parse_config

@@ -2,27 +2,32 @@
 
 from collections.abc import Mapping
 
-from costmodel.ir.tensor import BITS
-from costmodel.ir.work import Kind, Trait, Work
+from costmodel.ir.work import Trait, Work
 from costmodel.timing.model import Host, Timing
 
 _MICROSECOND = 1e-6
-_BY_BITS = {8: "eight_bit_products", 4: "four_bit_products"}
+#: About where a product's arithmetic takes as long as its weights, and a message as its latency.
+_EVEN_ROWS, _EVEN_MESSAGE_BYTES = 256, 2**21
 
 
 def kernel_shares(work: Work, timing: Timing) -> dict[str, float]:
-    """The share of a kernel's time that each term multiplies."""
-    if work.kind is Kind.COLLECTIVE:
-        return {"collectives": 1.0}
+    """The share of a kernel's time that each term multiplies. The rest is as the card's own model says."""
+    if work.collective:
+        sending = work.collective.bytes / (work.collective.bytes + _EVEN_MESSAGE_BYTES)
+        return {"collectives": sending, "collective_latency": 1 - sending}
+    moving = min(timing.memory_s / timing.time_s, 1.0)
     if work.attention:
-        return {"cache_attention" if work.attention.q_len == 1 else "prompt_attention": 1.0}
+        return {"prompt_attention": 1.0} if work.attention.q_len > 1 else {"cache_attention": moving}
     if not work.gemms:
-        return {"small_kernels": 1.0}
+        return {}
+    computing = work.gemms[0].m ** 2 / (work.gemms[0].m ** 2 + _EVEN_ROWS**2)
     if Trait.ROUTED in work.traits:
-        return {"expert_products": 1.0}
-    computing = timing.compute_s**2 / ((timing.compute_s**2 + timing.memory_s**2) or 1.0)
-    streaming = "widening_products" if work.weight_dtype else "weight_streaming"
-    return {_BY_BITS.get(BITS.get(work.dtype, 32), "products"): computing, streaming: 1 - computing}
+        return {"expert_products": computing, "expert_streaming": 1 - computing}
+    return {"weight_streaming": (1 - computing) * moving}
+
+
+def factor_of(terms: Mapping[str, float], shares: Mapping[str, float]) -> float:
+    return 1 + sum((terms[name] - 1) * share for name, share in shares.items())
 
 
 def host_counts(work: Work) -> dict[str, float]:
@@ -50,7 +55,7 @@ def in_engine(terms: Mapping[str, float], work: Work, timing: Timing, host: Host
     """A host that replays CUDA graphs still launches the kernels that the engine cannot capture."""
     if not timing.time_s:
         return with_host_work(terms, work, timing._replace(issue_s=0.0), host)
-    factor = sum(terms[name] * share for name, share in kernel_shares(work, timing).items())
+    factor = factor_of(terms, kernel_shares(work, timing))
     is_launched = Trait.UNCAPTURED in work.traits or not host.replays
     return timing._replace(
         time_s=timing.time_s * factor,

@@ -8,7 +8,7 @@ from typing import Literal
 from costmodel.zoo.quantization import UNQUANTISED, Precision
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
-Norm = Literal["rms", "layer"]
+Norm = Literal["rms", "layer", "layer without bias"]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,8 @@ class Decoder:
     max_positions: int
     tied: bool
     norm: Norm = "rms"
-    learnt_positions: bool = False
+    #: The rows of their table, if it has one.
+    learnt_positions: int = 0
     head_bias: bool = False
     embedding_dropout: float = 0.0
     residual_dropout: float = 0.0

@@ -10,7 +10,8 @@ from costmodel.common.extras import require
 from costmodel.common.files import PathLike
 from costmodel.zoo.architecture import Decoder
 from costmodel.zoo.config_fields import Fields, read_json
-from costmodel.zoo.families import FAMILIES, hybrid_kinds, width_of
+from costmodel.zoo.families import FAMILIES
+from costmodel.zoo.family_parts import hybrid_kinds, width_of
 from costmodel.zoo.quantization import UNQUANTISED, Precision, read_checkpoint
 
 ConfigLike = PathLike | Mapping[str, Any] | Decoder
@@ -76,16 +77,17 @@ def _decoder(whole: Fields, files: _Files) -> Decoder:
         text.defaults |= {"num_hidden_layers": len(hybrid_kinds(text)) or None}
     count = text.size("num_hidden_layers", "n_layer", most=MAX_LAYERS)
     is_multimodal = text is not whole or whole.get("vision_config") is not None
+    positions = text.size("max_position_embeddings", "n_positions")
     model = Decoder(
         name,
         text.size("vocab_size"),
         width_of(text),
         tuple(family.layer(text, index) for index in range(count)),
-        text.size("max_position_embeddings", "n_positions"),
+        positions,
         text.flag("tie_word_embeddings"),
         family.norm,
-        family.learnt_positions,
-        family.head_bias,
+        0 if family.spare_positions is None else positions + family.spare_positions,
+        family.head_bias or text.flag("lm_head_bias"),
         text.share("embd_pdrop", "embedding_dropout"),
         text.share("resid_pdrop", "residual_dropout", "hidden_dropout"),
         "bfloat16" if "bfloat16" in [c.word("dtype", "torch_dtype") for c in (text, whole)] else "float16",

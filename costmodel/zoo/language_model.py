@@ -105,7 +105,7 @@ def _with_positions(builder: LayerBuilder, x: str) -> str:
         return x
     positions = net.input("position_ids", ("batch", "seq"), "int64")
     with net.module("model.embed_positions"):
-        table = builder.parameter("weight", model.max_positions, model.width)
+        table = builder.parameter("weight", model.learnt_positions, model.width)
         return net.op("Add", x, net.op("Gather", table, positions))
 
 

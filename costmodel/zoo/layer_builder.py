@@ -82,7 +82,8 @@ class LayerBuilder(ABC):
         if self.model.norm == "rms":
             return self.rms_norm(name, x, self.model.width)
         with self.net.module(name):
-            weights = [self.parameter(name, self.model.width) for name in ("weight", "bias")]
+            names = ("weight", "bias") if self.model.norm == "layer" else ("weight",)
+            weights = [self.parameter(name, self.model.width) for name in names]
             return self.net.op("LayerNormalization", x, *weights, axis=-1)
 
     def rms_norm(self, name: str, x: str, width: int, learnt: bool = True) -> str:
@@ -172,7 +173,9 @@ class LayerBuilder(ABC):
 
         def normed(name: str, y: str, heads: int) -> str:
             if part.qk_norm == "row":
-                return self.rms_norm(name, y, heads * size)
+                # The work is the same head by head, and ranks can then share it as engines do.
+                scale = self.parameter(f"{name}.weight", heads * size)
+                return self.net.op("Mul", self.head_norm(name, y, size, learnt=False), scale)
             return self.head_norm(name, y, size, part.qk_norm == "head") if part.qk_norm else y
 
         queries, keys = project("q", part.heads), project("k", part.kv_heads)

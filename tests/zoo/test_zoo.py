@@ -46,7 +46,7 @@ def test_a_generation_reports_its_cache_and_its_largest_batch():
     assert llm.kv_cache_bytes == 2 * 1024 * 30 * 2 * 192 * 2
     assert llm.tokens_per_s == pytest.approx(2 / llm.time_per_token_s)
     assert llm.time_to_first_token_s == pytest.approx(llm.prefill.latency_s, rel=1e-3)
-    assert 0.8 < llm.max_batch * llm.kv_cache_bytes / 2 / costmodel.device("l4").memory_bytes < 1
+    assert 0.8 < llm.max_batch * llm.kv_cache_bytes / 2 / costmodel.device("l4").usable_memory_bytes < 0.9
 
 
 def test_a_config_as_windows_saves_it_gives_the_same_graph(tmp_path):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from costmodel.planning.generation import LlmEstimate
-    from costmodel.serving.llm.planner import LlmPlan
+    from costmodel.serving.llm.plan import LlmPlan
     from costmodel.serving.llm.simulation import LlmSimulation
 
 _MOST_ROWS = 10
@@ -122,7 +122,8 @@ def _plan_lines(plan: LlmPlan) -> Iterator[str]:
         return
     best = table.iloc[0]
     cost = f", for {best.cost_per_hour:,.2f} an hour" * bool(table.cost_per_hour.notna().iloc[0])
-    yield f"Best: {plural(best.replicas, 'replica')} of {best.devices // best.replicas} x {best.device}{cost}"
+    replicas = plural(int(best.replicas), "replica")
+    yield f"Best: {replicas} of {best.devices // best.replicas} x {best.device}{cost}"
     yield f"  {plan.command()}"
     yield ""
     yield from _table(table)

@@ -32,6 +32,8 @@ def spell_as_transformers(program: Program) -> None:
     for step in program.steps_of(*MIXERS):
         kernels = _before_attention(step) if step.op == CACHED_ATTENTION else []
         run_before(program, step, [("Modules", _LAYER_CALL), *kernels])
+        if step.op == CACHED_ATTENTION:
+            step.work = _with_repeated_heads(work_of(step))
     if last := last_step(program):
         host = Work(Kind.OTHER, "int64", elements=size.sequences).with_traits(Trait.SCHEDULING)
         run_after(program, last, [*sampling(last.output), ("Generate", host)])
@@ -60,8 +62,23 @@ def _write_out_norm(program: Program, step: Step) -> None:
     step.work, step.label = streaming(source.dtype, count, source.bytes, source.bytes, Trait.BROADCAST), "Mul"
 
 
+def _with_repeated_heads(work: Work) -> Work:
+    assert work.attention
+    shape = work.attention
+    more = (
+        shape.batch
+        * (shape.heads - shape.kv_heads)
+        * shape.kv_len
+        * 2
+        * shape.head_size
+        * BITS[work.dtype]
+        // 8
+    )
+    return work._replace(attention=shape._replace(kv_heads=shape.heads), reads=(*work.reads, more))
+
+
 def _before_attention(step: Step) -> list[tuple[str, Work]]:
-    """The cache grows by concatenation, so every step copies all of it."""
+    """The cache grows by concatenation, so every step copies all of it, and again for each query head."""
     work, dtype, kernels = work_of(step), step.input(0).tensor.dtype, []
     assert work.attention
     shape = work.attention
@@ -76,4 +93,9 @@ def _before_attention(step: Step) -> list[tuple[str, Work]]:
         size = cache.tensor.bytes
         copy = Work(Kind.COPY, dtype, (size,), (size,), elements=cache.tensor.size, workspace_bytes=size)
         kernels.append(("Concat", copy.with_traits(Trait.STRIDED)))
+        if (sharing := shape.heads // shape.kv_heads) > 1:
+            wide = copy._replace(writes=(sharing * size,), elements=sharing * copy.elements)
+            kernels.append(
+                ("Expand", wide._replace(workspace_bytes=sharing * size).with_traits(Trait.STRIDED))
+            )
     return kernels

@@ -12,10 +12,11 @@ from costmodel.ir.program import Program
 from costmodel.ir.step import Step
 from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Gemm, Kind, Trait, Work
-from costmodel.ops.decoder_layers import LATENT_ATTENTION, SCALED_MATMUL
+from costmodel.ops.decoder_layers import LATENT_ATTENTION, SCALED_MATMUL, STATE_SPACE
 from costmodel.ops.experts import EXPERTS
 from costmodel.passes.composites import QUANTIZE
 from costmodel.passes.siblings import merge_siblings
+from costmodel.runtimes.engines.paged_attention import page_attention
 from costmodel.runtimes.engines.settings import ENGINES, Engine
 from costmodel.runtimes.engines.step_parts import (
     CACHED_ATTENTION,
@@ -54,6 +55,8 @@ def arithmetic_of(device: Device) -> Arithmetic:
 
 def _lower(engine: Engine, program: Program, target: Target[Arithmetic]) -> None:
     def joins(group: Group, step: Step) -> bool:
+        if STATE_SPACE in (step.op, group.main.op):
+            return False
         return joins_generated(group, step) and (engine.fuses_quantising or step.op != QUANTIZE)
 
     size = step_size(program)
@@ -63,7 +66,7 @@ def _lower(engine: Engine, program: Program, target: Target[Arithmetic]) -> None
     lay_out(program, target, Style(False, False, engine=True))
     fuse_kernels(program, target, joins)
     for step in program.steps_of(CACHED_ATTENTION, LATENT_ATTENTION):
-        _page_attention(program, step, target.capabilities)
+        page_attention(program, step, target.capabilities.float8)
     for step in program.steps_of(EXPERTS):
         _group_experts(program, step, target.capabilities)
     for step in program.steps:
@@ -81,22 +84,6 @@ def _widen_weights(program: Program, target: Target[Arithmetic]) -> None:
         if rounding and not target.capabilities.has(rounding.output.tensor.dtype):
             program.set_input(product, 0, rounding.input(0))
             program.release(rounding, product)
-
-
-def _page_attention(program: Program, step: Step, arithmetic: Arithmetic) -> None:
-    """Rotation is a kernel of its own. With a float8 cache, the queries are rounded to match it."""
-    work, queries, cache = (
-        work_of(step),
-        step.input(0).tensor,
-        step.optional(3 + (step.op != CACHED_ATTENTION)),
-    )
-    if Trait.ROTARY in work.traits and work.attention:
-        rotated = queries.size + queries.size * work.attention.kv_heads // work.attention.heads
-        moved = rotated * BITS[queries.dtype] // 8
-        run_before(program, step, [("RotaryEmbedding", streaming(queries.dtype, rotated, moved, moved))])
-    is_narrow = cache and cache.tensor.dtype.startswith("float8") and arithmetic.float8
-    if cache and is_narrow and step.op == CACHED_ATTENTION:
-        step.work = work._replace(dtype=cache.tensor.dtype)
 
 
 def _group_experts(program: Program, step: Step, arithmetic: Arithmetic) -> None:

@@ -1,6 +1,7 @@
 """How the engines differ: in kernels, in CUDA graphs, in their schedulers' defaults and in where they run."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from costmodel.hardware.spec import Device
@@ -11,7 +12,7 @@ NO_LIMIT = 2**31 - 1
 
 
 class Scheduling(NamedTuple):
-    """What goes into a step. docs/llm-engines.md says where each default was read."""
+    """What goes into a step. docs/language-models.md says where each default was read."""
 
     #: From the device and the model's context length.
     batched_tokens: Callable[[Device, int], int]
@@ -51,9 +52,17 @@ class Engine(NamedTuple):
         return device.compute_capability in self.rocm_targets
 
 
-def _is_large(device: Device) -> bool:
+def _always(limit: int, *_: object) -> int:
+    return limit
+
+
+def _by_size(small: int, large: int, device: Device, *_: object) -> int:
     """vLLM raises its limits from 70 GiB on, but not for the A100."""
-    return (device.memory_gib or 0) >= 70 and device.cuda_capability != (8, 0)
+    return large if (device.memory_gib or 0) >= 70 and device.cuda_capability != (8, 0) else small
+
+
+def _whole_context(device: Device, context: int) -> int:
+    return max(context, 2048)
 
 
 def _sglang_chunk(device: Device, context: int) -> int:
@@ -63,7 +72,7 @@ def _sglang_chunk(device: Device, context: int) -> int:
 
 #: A runtime that is no engine runs a batch from its prompts to its last token, as `generate` does.
 WHOLE_BATCHES = Scheduling(
-    lambda device, context: NO_LIMIT, lambda device: 256, is_continuous=False, reserved_share=1.0
+    partial(_always, NO_LIMIT), partial(_always, 256), is_continuous=False, reserved_share=1.0
 )
 
 ENGINES = {
@@ -72,8 +81,8 @@ ENGINES = {
         Engine(
             "vllm",
             Scheduling(
-                lambda device, context: 8192 if _is_large(device) else 2048,
-                lambda device: 1024 if _is_large(device) else 256,
+                partial(_by_size, 2048, 8192),
+                partial(_by_size, 256, 1024),
                 mixes=True,
                 splits_prompts=True,
                 plans_ahead=True,
@@ -87,7 +96,7 @@ ENGINES = {
         ),
         Engine(
             "vllm-v0",
-            Scheduling(lambda device, context: max(context, 2048), lambda device: 256, memory_share=0.9),
+            Scheduling(_whole_context, partial(_always, 256), memory_share=0.9),
             captured_sequences=256,
             captured_tokens=0,
             fuses_quantising=False,
@@ -98,7 +107,7 @@ ENGINES = {
             "sglang",
             Scheduling(
                 _sglang_chunk,
-                lambda device: 2048,
+                partial(_always, 2048),
                 splits_prompts=True,
                 plans_ahead=True,
                 reserved_share=0.4,
@@ -114,8 +123,8 @@ ENGINES = {
         Engine(
             "tensorrt-llm",
             Scheduling(
-                lambda device, context: 8192,
-                lambda device: 2048,
+                partial(_always, 8192),
+                partial(_always, 2048),
                 mixes=True,
                 plans_ahead=True,
                 reserved_share=1.0,

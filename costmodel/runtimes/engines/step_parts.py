@@ -22,7 +22,8 @@ class StepSize(NamedTuple):
 
 def step_size(program: Program) -> StepSize | None:
     """None for a program that is no step of a language model."""
-    mixer = next(program.steps_of(*MIXERS), None)
+    # The fifth operand of each is a cache or a state, which whole sequences lack.
+    mixer = next((step for step in program.steps_of(*MIXERS) if step.optional(4)), None)
     shape = mixer.input(0).tensor.shape if mixer else ()
     return StepSize(*shape[:2]) if len(shape) == 3 else None
 

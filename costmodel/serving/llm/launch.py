@@ -1,6 +1,7 @@
 """The command line that starts an engine as a plan has it."""
 
 import shlex
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from costmodel.serving.llm.replica import Replica
@@ -23,6 +24,10 @@ class Flags(NamedTuple):
     float8_on_load: str
     dtype: str
     no_cuda_graph: str
+    #: Empty: it is on unless told.
+    prefix_cache: str = ""
+    #: Its limit on sequences is for each stage of a pipeline.
+    counts_by_stage: bool = False
 
 
 _VLLM = Flags(
@@ -41,7 +46,9 @@ _VLLM = Flags(
 )
 FLAGS = {
     "vllm": _VLLM,
-    "vllm-v0": _VLLM._replace(start="VLLM_USE_V1=0 vllm serve"),
+    "vllm-v0": _VLLM._replace(
+        start="VLLM_USE_V1=0 vllm serve", prefix_cache="--enable-prefix-caching", counts_by_stage=True
+    ),
     "sglang": Flags(
         "python -m sglang.launch_server --model-path",
         "--tp-size",
@@ -66,9 +73,10 @@ FLAGS = {
         "--max_seq_len",
         "--kv_cache_free_gpu_memory_fraction",
         "--kv_cache_dtype fp8",
-        "",
-        "",
-        "",
+        float8_on_load="",
+        dtype="",
+        no_cuda_graph="",
+        counts_by_stage=True,
     ),
 }
 
@@ -84,6 +92,25 @@ def needs_another_checkpoint(replica: Replica) -> bool:
     )
 
 
+def left_to_do(replica: Replica) -> Iterator[str]:
+    """What the plan assumes and the command cannot say."""
+    deployment = replica.deployment
+    runtime, flags, parallel = deployment.runtime, FLAGS[deployment.runtime], deployment.parallel
+    if needs_another_checkpoint(replica):
+        yield f"{runtime} needs a checkpoint that is stored that way. Put its name in the command."
+    if parallel.devices > deployment.layout.cluster.per_node:
+        yield "A replica spans several nodes, which the engine must first be told to join."
+    unsaid = {
+        f"a {deployment.kv_dtype} cache": deployment.kv_dtype != "float8"
+        and deployment.precision.kv_dtype != deployment.model.stored.kv_dtype,
+        f"{deployment.dtype} activations": not flags.dtype
+        and deployment.dtype != deployment.model.half_dtype,
+        "running without CUDA graphs": not flags.no_cuda_graph and deployment.cuda_graph is False,
+        f"ep={parallel.ep}": flags.ep.endswith("parallel") and 1 < parallel.ep < parallel.tp,
+    }
+    yield from (f"The command does not ask {runtime} for {what}." for what, holds in unsaid.items() if holds)
+
+
 def command(replica: Replica, model: str) -> str:
     """Of one replica. An engine wants room for its whole context, so that is cut to the traffic's."""
     deployment, limits = replica.deployment, replica.limits
@@ -96,6 +123,10 @@ def command(replica: Replica, model: str) -> str:
     rounds = deployment.precision.format != deployment.model.stored.format and not needs_another_checkpoint(
         replica
     )
+    # vLLM refuses more sequences than a step has tokens, and no engine could run them.
+    sequences = min(
+        limits.sequences if flags.counts_by_stage else replica.max_sequences, limits.batched_tokens
+    )
     words = [
         flags.start,
         shlex.quote(f"./{model}" if model.startswith("-") else model),
@@ -107,9 +138,10 @@ def command(replica: Replica, model: str) -> str:
         f"{flags.dtype} {deployment.dtype}"
         * bool(flags.dtype and deployment.dtype != deployment.model.half_dtype),
         f"{flags.batched_tokens} {limits.batched_tokens}",
-        f"{flags.sequences} {limits.sequences}",
+        f"{flags.sequences} {sequences}",
         f"{flags.length} {min(length, deployment.model.max_positions)}",
         f"{flags.memory_share} {deployment.memory_share:g}",
+        flags.prefix_cache * bool(replica.texts.cached_share),
         flags.no_cuda_graph * (deployment.cuda_graph is False),
     ]
     return " ".join(filter(None, words))

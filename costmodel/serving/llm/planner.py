@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
-from costmodel.common.errors import GraphError, OptionError, check_choice
-from costmodel.common.json_tables import to_records
+from costmodel.common.errors import OptionError, check_choice
 from costmodel.common.progress import progress_bar
-from costmodel.common.rendering import Reported, render
-from costmodel.estimator.deployment import Deployment, LlmOptions
+from costmodel.estimator.llm.deployment import Deployment
+from costmodel.estimator.llm.options import LlmOptions
+from costmodel.estimator.options import whole
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.parallel import Parallel
@@ -22,32 +20,15 @@ from costmodel.hardware.spec import Device
 from costmodel.runtimes.engines.lowering import arithmetic_of
 from costmodel.runtimes.engines.settings import DEFAULT_ENGINE, ENGINES
 from costmodel.serving.checks import number, seconds
-from costmodel.serving.llm import launch
-from costmodel.serving.llm.fleet import Fleet, Goal, smallest_fleet, too_slow_alone
+from costmodel.serving.llm.fleet import Goal, smallest_fleet, too_slow_alone
+from costmodel.serving.llm.plan import LlmPlan
 from costmodel.serving.llm.replica import Lengths, Replica, Texts
 from costmodel.zoo.architecture import Decoder, Experts
 from costmodel.zoo.decoder_config import HUB, ConfigLike, read_config
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _NODE = 8
 #: A layout with more devices than the best so far is listed while it needs at most so many times as many.
 _WORTH_LISTING = 2
-_SETTINGS = ["device", "runtime", "quantization", "tp", "pp", "ep"]
-_COLUMNS = [
-    *_SETTINGS,
-    *(
-        "replicas",
-        "devices",
-        "max_batched_tokens",
-        "max_sequences",
-        "cost_per_hour",
-        "cost_per_million_tokens",
-    ),
-    *("time_to_first_token_s", "time_per_token_s", "load"),
-]
-_FRONTIER = [*_SETTINGS, "running", "tokens_per_s_a_user", "tokens_per_s_a_device", "cost_per_million_tokens"]
 
 
 class Choice(NamedTuple):
@@ -158,22 +139,29 @@ def _layouts(model: Decoder) -> Iterator[Parallel]:
 def _search(plan: LlmPlan, choice: Choice, max_sequences: int | None, options: LlmOptions) -> None:
     device, runtime, quantization = choice
     settings = {"device": device.name, "runtime": runtime, "quantization": quantization}
-    if not ENGINES[runtime].runs_on(device):
-        plan._rejected.append(settings | {"why": f"{runtime} does not run on it"})
+    chosen: LlmOptions = {**options, "runtime": runtime, "quantization": quantization}
+    if why := _obstacle(plan, choice, chosen):
+        plan._rejected.append(settings | {"why": why})
         return
-    fewest, fitting = inf, inf
+    fewest, fitting, roomy = inf, inf, set()
     for parallel in [given] if (given := options.get("parallel")) else _layouts(plan._model):
-        # A pipeline makes no token sooner, so it is for the weights that need it, and for slow links.
-        if parallel.pp > 1 and fitting < parallel.devices and (device.link_gb_s or parallel.devices > fewest):
+        # A pipeline makes no token sooner. It is for weights that crowd the cache out, and for slow links.
+        has_better = fitting < parallel.devices and (device.link_gb_s or parallel.devices > fewest)
+        if parallel.pp > 1 and (has_better or parallel.tp in roomy):
             continue
         row = settings | {"tp": parallel.tp, "pp": parallel.pp, "ep": parallel.ep}
-        chosen = {**options, "parallel": parallel, "runtime": runtime, "quantization": quantization}
         try:
-            replica = Replica(Deployment(plan._model, device, chosen), plan._texts, max_sequences)
-        except GraphError as error:
+            deployment = Deployment(plan._model, device, {**chosen, "parallel": parallel})
+            replica = Replica(deployment, plan._texts, max_sequences)
+        except OptionError as error:
+            # One device comes first, so a mistake in the options has been raised by now.
+            if given or parallel.devices == 1:
+                raise
             plan._rejected.append(row | {"why": str(error).rstrip(".")})
             continue
-        row["quantization"] = replica.deployment.quantization
+        row["quantization"] = deployment.quantization
+        if replica.limits.cache_bytes > deployment.stages[0].weight_bytes:
+            roomy.add(parallel.tp)
         if not (why := replica.shortfall):
             fitting = min(fitting, parallel.devices)
             plan._replicas.append(replica)
@@ -186,181 +174,16 @@ def _search(plan: LlmPlan, choice: Choice, max_sequences: int | None, options: L
             plan._rejected.append(row | {"why": why})
 
 
-@dataclass(eq=False, repr=False)
-class LlmPlan(Reported):
-    """The deployments that meet the limits, the cheapest first. docs/llm.md describes the columns."""
-
-    _model: Decoder
-    _checkpoint: str | None
-    _goal: Goal
-    _texts: Texts
-    _prices: Mapping[str, float]
-    _fleets: list[Fleet] = field(default_factory=list)
-    #: All that fit in memory.
-    _replicas: list[Replica] = field(default_factory=list)
-    _rejected: list[dict[str, Any]] = field(default_factory=list)
-
-    @cached_property
-    def _ranked(self) -> list[Fleet]:
-        """Of equal cost, first the one that leaves the weights as they are, and then the quicker."""
-
-        def merit(fleet: Fleet) -> tuple[float, ...]:
-            deployment = fleet.replica.deployment
-            price, is_changed = (
-                self._price(fleet.replica),
-                deployment.precision.format != self._model.stored.format,
-            )
-            return (
-                inf if price is None else price * fleet.devices,
-                fleet.devices,
-                is_changed,
-                fleet.time_per_token_s,
-            )
-
-        return sorted(self._fleets, key=merit)
-
-    def _price(self, replica: Replica) -> float | None:
-        return self._prices.get(replica.deployment.device.name)
-
-    @cached_property
-    def table(self) -> pd.DataFrame:
-        """Its two times are at the percentile."""
-        import pandas as pd
-
-        rows, tokens_per_s = [], self._goal.rate * self._texts.generate
-        for fleet in self._ranked:
-            replica, price = fleet.replica, self._price(fleet.replica)
-            hourly = float("nan") if price is None else price * fleet.devices
-            sizes = (fleet.replicas, fleet.devices, *replica.limits[:2])
-            load = self._goal.rate / fleet.replicas / replica.capacity_per_s
-            rows.append(
-                [*_settings(replica), *sizes, hourly, _per_million(hourly, tokens_per_s), *fleet[2:], load]
-            )
-        return pd.DataFrame(rows, columns=_COLUMNS)
-
-    @cached_property
-    def rejected(self) -> pd.DataFrame:
-        """What was tried and does not meet the limits, with the reason."""
-        import pandas as pd
-
-        return pd.DataFrame(self._rejected, columns=[*_SETTINGS, "why"])
-
-    @cached_property
-    def frontier(self) -> pd.DataFrame:
-        """The loads at which nothing else gives a user more tokens a second for less, whatever the limits.
-
-        These are means, of a replica that always has `running` requests.
-        """
-        import pandas as pd
-
-        points = [point for replica in self._replicas for point in self._operating_points(replica)]
-        kept, least = [], inf
-        for cost, row in sorted(points, key=lambda point: (-point[1][-3], point[0])):
-            if cost < least:
-                kept.append(row)
-                least = cost
-        return pd.DataFrame(kept, columns=_FRONTIER)
-
-    def _operating_points(self, replica: Replica) -> Iterator[tuple[float, list[Any]]]:
-        price, most = self._price(replica), replica.most_running
-        if price is None and self._prices:
-            return
-        for running in sorted({min(4**power, most) for power in range(most.bit_length())} | {most}):
-            each = (
-                replica.requests_per_s(running) * self._texts.generate / replica.deployment.parallel.devices
-            )
-            cost = float("nan") if price is None else _per_million(price, each)
-            row = [
-                *_settings(replica),
-                running * replica.servers,
-                1 / replica.steady_step_s(running),
-                each,
-                cost,
-            ]
-            yield 1 / each if price is None else cost, row
-
-    def command(self, row: int = 0, model: str | None = None) -> str:
-        """The line that starts a replica of a row of `table`. `model` is a checkpoint's name or folder."""
-        if not self._ranked:
-            raise OptionError("No deployment meets the limits, so there is no command. `rejected` says why.")
-        if row not in range(len(self._ranked)):
-            raise OptionError(f"The table has the rows 0 to {len(self._ranked) - 1}, not {row!r:.60}.")
-        replica = self._ranked[row].replica
-        if launch.needs_another_checkpoint(replica):
-            usual = f"MODEL-{(replica.deployment.quantization or '16-bit').upper()}"
-        else:
-            usual = self._checkpoint or "MODEL"
-        return launch.command(replica, usual if model is None else os.fspath(model))
-
-    @cached_property
-    def notes(self) -> list[str]:
-        return list(dict.fromkeys(self._notes()))
-
-    def _notes(self) -> Iterator[str]:
-        unpriced = sorted({f.replica.deployment.device.name for f in self._fleets} - self._prices.keys())
-        if unpriced:
-            yield (
-                f"{', '.join(unpriced)} has no price, so it comes last."
-                if self._prices
-                else ("No prices were given, so the fewest devices come first.")
-            )
-        if not self._ranked:
-            return
-        fleet = self._ranked[0]
-        deployment = fleet.replica.deployment
-        if deployment.precision.format != self._model.stored.format:
-            yield (
-                f"The plan changes the weights to {deployment.quantization or '16 bits'}: check "
-                "the answers' quality."
-            )
-        if launch.needs_another_checkpoint(fleet.replica):
-            yield (
-                f"{deployment.runtime} needs a checkpoint that is stored that way. Put its name "
-                "in the command."
-            )
-        if deployment.parallel.devices > _NODE:
-            yield "A replica spans several nodes, which the engine must first be told to join."
-        if (band := deployment.interval("time_per_token", 1.0)) and band[
-            1
-        ] * fleet.time_per_token_s > self._goal[2]:
-            yield (
-                f"The time a token may be {band[1] - 1:.0%} longer, which would pass its limit. "
-                "Measure it first."
-            )
-        yield from deployment.notes(self._texts.longest)
-        yield from deployment.marks([deployment.step(1, 1, round(self._texts.context))])
-
-    def to_dict(self) -> dict[str, Any]:
-        """JSON-ready. A table is a list of rows."""
-        texts = self._texts
-        asked = {
-            "name": self._model.family,
-            **self._goal._asdict(),
-            "prompt": texts.prompt,
-            "generate": texts.generate,
-        }
-        tables = {name: to_records(getattr(self, name)) for name in ("table", "frontier", "rejected")}
-        rest = {"command": self.command() if self._ranked else None, "notes": self.notes}
-        return asked | {"cached_share": texts.cached_share} | tables | rest
-
-    def __str__(self) -> str:
-        return render("text.llm.plan_text", self)
-
-    def __repr__(self) -> str:
-        return f"<LlmPlan of {self._model.family}: {len(self._fleets)} deployment(s) meet the limits>"
-
-
-def _settings(replica: Replica) -> list[Any]:
-    deployment, parallel = replica.deployment, replica.deployment.parallel
-    return [
-        deployment.device.name,
-        deployment.runtime,
-        deployment.quantization,
-        parallel.tp,
-        parallel.pp,
-        parallel.ep,
-    ]
-
-
-def _per_million(cost_per_hour: float, tokens_per_s: float) -> float:
-    return cost_per_hour / 3600 / tokens_per_s * 1e6
+def _obstacle(plan: LlmPlan, choice: Choice, options: LlmOptions) -> str | None:
+    """Why no layout can work. An engine that splits no prompt gets steps for the longest, in `options`."""
+    engine, least = ENGINES[choice.runtime], plan._texts.longest + 1
+    if not engine.runs_on(choice.device):
+        return f"{engine.name} does not run on it"
+    if engine.scheduling.splits_prompts:
+        return None
+    if (given := options.get("max_batched_tokens")) is None:
+        usual = engine.scheduling.batched_tokens(choice.device, plan._model.max_positions)
+        options["max_batched_tokens"] = max(usual, least)
+    elif whole("max_batched_tokens", given, 1) < least:
+        return f"{engine.name} needs max_batched_tokens of {least:,} or more"
+    return None

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from costmodel.common.errors import OptionError
 from costmodel.common.units import size
-from costmodel.estimator.deployment import CacheLayout, Deployment
+from costmodel.estimator.llm.deployment import Deployment
+from costmodel.estimator.llm.memory import CacheLayout
 from costmodel.serving.checks import MAX_TOKENS, check_request_count, number, whole_number
 from costmodel.serving.llm.scheduler import RECEIVING_S, Limits, Request, Server
 from costmodel.serving.llm.step_times import StepTimes
@@ -88,16 +89,25 @@ def _listed(name: str, lengths: object) -> Counts:
 
 
 class Replica:
-    """A pipeline keeps a batch in each stage, so it runs as that many servers that share the cache."""
+    """An engine keeps a batch in each stage of a pipeline, so it runs as that many servers."""
 
     def __init__(self, deployment: Deployment, texts: Texts, max_sequences: int | None) -> None:
         self.deployment, self.texts = deployment, texts
-        self.times = StepTimes(deployment, np.unique(texts.prompts).tolist())
+        are_alike = not (np.ptp(texts.prompts) or np.ptp(texts.answers))
+        self.times = StepTimes(
+            deployment, np.unique(texts.prompts).tolist(), int(texts.context - 0.5) * are_alike
+        )
         usual = deployment.scheduling.sequences(deployment.device)
         sequences = usual if max_sequences is None else whole_number("max_sequences", max_sequences)
-        self.servers = deployment.parallel.pp
+        self.servers = min(deployment.parallel.pp, sequences) if deployment.engine else 1
         self.cache, room_bytes = self._cache_and_room(sequences)
-        self.limits = Limits(deployment.max_batched_tokens, sequences, room_bytes / self.servers)
+        # Each stage's batch has its part of the sequences and of the cache.
+        each = sequences // self.servers
+        self.limits = Limits(deployment.max_batched_tokens, each, room_bytes / self.servers)
+
+    @property
+    def max_sequences(self) -> int:
+        return self.limits.sequences * self.servers
 
     def _cache_and_room(self, sequences: int) -> tuple[CacheLayout, float]:
         """An engine runs its largest step once, and gives the cache what that leaves."""
@@ -128,6 +138,11 @@ class Replica:
             else "no cache"
         )
         return f"{weights} of weights on each {deployment.device.name} leave {left}"
+
+    def notes(self) -> Iterator[str]:
+        yield from self.deployment.notes(self.texts.longest)
+        if self.servers > 1:
+            yield "A pipeline's batches are taken never to wait for each other. No measurement checks that."
 
     def _own_bytes(self, tokens: float, prompt: float) -> int:
         shared = self.cache.bytes_of(self.texts.shared(prompt)) - self.cache.state_bytes

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from math import ceil, inf
 from typing import NamedTuple
 
-from costmodel.estimator.deployment import CacheLayout
+from costmodel.estimator.llm.memory import CacheLayout
 from costmodel.runtimes.engines.settings import Scheduling
 from costmodel.serving.llm.step_times import Chunk, StepTimes
 from costmodel.serving.workloads import Arrivals

@@ -13,7 +13,9 @@ import numpy as np
 from costmodel.common.errors import OptionError
 from costmodel.common.json_tables import json_ready, to_records
 from costmodel.common.rendering import Reported, render
-from costmodel.estimator.deployment import Deployment, LlmOptions, Step
+from costmodel.estimator.llm.deployment import Deployment
+from costmodel.estimator.llm.options import LlmOptions
+from costmodel.estimator.llm.step import Step
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster
 from costmodel.serving.checks import number
@@ -25,31 +27,14 @@ from costmodel.zoo.decoder_config import ConfigLike
 if TYPE_CHECKING:
     import pandas as pd
 
+Band = tuple[float, float] | None
+
 TIMES = ("time_to_first_token_s", "time_per_token_s", "latency_s", "queue_s")
 _PERCENTILES = (50, 90, 95, 99)
 _NEAR_CAPACITY = 0.9
-_FIGURES = (
-    *("name", "device_name", "runtime", "quantization", "kv_dtype", "max_batched_tokens", "max_sequences"),
-    *(
-        "prompt",
-        "generate",
-        "cached_share",
-        "answered",
-        "duration_s",
-        "requests_per_s",
-        "output_tokens_per_s",
-    ),
-    *(
-        "time_to_first_token_s",
-        "time_per_token_s",
-        "latency_s",
-        "interval_s",
-        "time_to_first_token_interval_s",
-    ),
-    *("output_tokens_per_s_interval", "capacity_per_s", "load", "past_capacity", "mean_batch_size"),
-    *("kv_cache_capacity_bytes", "peak_kv_cache_bytes", "preemptions", "price", "cost_per_million_tokens"),
-    *("inaccurate_share", "notes"),
-)
+#: What to_dict() has besides the attributes that are set with the run.
+_WORKED_OUT = """capacity_per_s load past_capacity mean_batch_size kv_cache_capacity_bytes peak_kv_cache_bytes
+    inaccurate_share notes"""
 
 
 def simulate_llm(
@@ -87,15 +72,40 @@ def simulate_llm(
     replica = Replica(Deployment(config, device, options, weight_bits, block_size), texts, max_sequences)
     if replica.shortfall:
         raise OptionError(
-            f"It does not fit: {replica.shortfall}. Use more devices in parallel, a quantization, "
-            "or a larger "
-            "memory_share."
+            f"It does not fit: {replica.shortfall}. "
+            "Use more devices in parallel, a quantization, or a larger memory_share."
         )
     return LlmSimulation(replica, workload)
 
 
 class LlmSimulation(Reported):
-    """Every request's record and the figures drawn from them. docs/llm.md describes each."""
+    """Every request's record and the figures drawn from them. docs/language-models.md describes each."""
+
+    name: str
+    device_name: str
+    runtime: str
+    quantization: str | None
+    kv_dtype: str
+    max_batched_tokens: int
+    max_sequences: int
+    #: Means over the requests, as the three times are.
+    prompt: float
+    generate: float
+    cached_share: float
+    answered: int
+    duration_s: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    time_to_first_token_s: float
+    time_per_token_s: float
+    latency_s: float
+    #: The likely ranges of the time a token, of the first token's, and of the rate.
+    interval_s: Band
+    time_to_first_token_interval_s: Band
+    output_tokens_per_s_interval: Band
+    preemptions: int
+    price: float | None
+    cost_per_million_tokens: float | None
 
     def __init__(self, replica: Replica, workload: Workload) -> None:
         deployment, texts = replica.deployment, replica.texts
@@ -122,8 +132,7 @@ class LlmSimulation(Reported):
         self.name, self.device_name = deployment.model.family, deployment.layout.title
         self.runtime, self.parallel = deployment.runtime, deployment.parallel
         self.quantization, self.kv_dtype = deployment.quantization, deployment.kv_dtype
-        self.max_batched_tokens, self.max_sequences, _ = replica.limits
-        #: Means over the requests, as the three times are.
+        self.max_batched_tokens, self.max_sequences = replica.limits.batched_tokens, replica.max_sequences
         self.prompt, self.generate = float(prompts.mean()), float(answers.mean())
         self.cached_share = texts.cached_share
         self.answered, self.preemptions = len(send_s), int(preempted.sum())
@@ -135,7 +144,6 @@ class LlmSimulation(Reported):
         self.output_tokens_per_s = self.requests_per_s * self.generate
         self.price = deployment.price
         self.cost_per_million_tokens = deployment.cost_per_million(self.output_tokens_per_s)
-        #: The likely ranges of the time a token, of the first token's, and of the rate.
         self.interval_s = deployment.interval("time_per_token", self.time_per_token_s)
         self.time_to_first_token_interval_s = deployment.interval(
             "time_to_first_token", self.time_to_first_token_s
@@ -234,7 +242,7 @@ class LlmSimulation(Reported):
     def inaccurate_share(self) -> float:
         return max(step.inaccurate_share for step in self._typical_steps)
 
-    @cached_property
+    @property
     def _typical_steps(self) -> list[Step]:
         deployment, prompt = self._replica.deployment, round(self.prompt)
         decode = deployment.step(max(round(self.mean_batch_size), 1), 1, prompt + round(self.generate / 2))
@@ -244,16 +252,15 @@ class LlmSimulation(Reported):
     def notes(self) -> list[str]:
         """What to know before trusting the figures."""
         marks = self._replica.deployment.marks(self._typical_steps)
-        notes = (*self._run_notes(), *self._replica.deployment.notes(self._replica.texts.longest), *marks)
+        notes = (*self._run_notes(), *self._replica.notes(), *marks)
         return list(dict.fromkeys(notes))
 
     def _run_notes(self) -> Iterator[str]:
         replica, load = self._replica, self.load or 0.0
         if load > 1:
             yield (
-                f"The load is past capacity: about {self.capacity_per_s:.3g} requests a second "
-                "can be served, and "
-                f"{load * self.capacity_per_s:.3g} arrive. The queue grows for as long as the run lasts."
+                f"The load is past capacity: about {self.capacity_per_s:.3g} requests a second are served, "
+                f"and {load * self.capacity_per_s:.3g} arrive. The queue grows for as long as the run lasts."
             )
         elif load > _NEAR_CAPACITY:
             yield (
@@ -263,7 +270,7 @@ class LlmSimulation(Reported):
             yield f"The KV cache was full: {self.preemptions:,} times, a request was dropped and read again."
         clients = self.workload.clients if isinstance(self.workload, Concurrency) else 0
         if clients > (running := replica.most_running * len(self._servers)):
-            limit = "max_sequences" if replica.most_running == self.max_sequences else "the KV cache"
+            limit = "max_sequences" if replica.most_running == replica.limits.sequences else "the KV cache"
             yield (
                 f"About {running:,} of the {clients:,} clients can run at once, because of {limit}. "
                 "The rest queue."
@@ -280,7 +287,10 @@ class LlmSimulation(Reported):
 
     def to_dict(self) -> dict[str, Any]:
         """JSON-ready, with `percentiles` as its table. It leaves out `requests` and `steps`."""
-        data = {name: json_ready(getattr(self, name)) for name in _FIGURES}
+        data = {
+            name: json_ready(getattr(self, name))
+            for name in [*LlmSimulation.__annotations__, *_WORKED_OUT.split()]
+        }
         return data | {
             "parallel": self.parallel.chosen(),
             "table": to_records(self.percentiles.reset_index()),

@@ -8,7 +8,8 @@ from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from costmodel.estimator.deployment import Deployment, Step
+from costmodel.estimator.llm.deployment import Deployment
+from costmodel.estimator.llm.step import Step
 from costmodel.estimator.tasks import KernelTask
 from costmodel.runtimes.engines.step_parts import MIXERS
 
@@ -36,9 +37,12 @@ class Parts(NamedTuple):
 
 
 class StepTimes:
-    def __init__(self, deployment: Deployment, lengths: Collection[int] = ()) -> None:
-        """Prompts of these `lengths`, if they are few, are estimated and not interpolated."""
-        self._deployment = deployment
+    def __init__(self, deployment: Deployment, lengths: Collection[int] = (), lone_context: int = 0) -> None:
+        """Prompts of these `lengths`, if they are few, are estimated and not interpolated.
+
+        Where all requests are alike, one that runs alone is priced at `lone_context`, its middle.
+        """
+        self._deployment, self._lone_context = deployment, lone_context
         self._exact = frozenset(lengths if len(lengths) <= _MOST_EXACT else ())
         engine = deployment.engine
         # Past the largest CUDA graph, the time jumps.
@@ -53,6 +57,8 @@ class StepTimes:
         """Of a step that adds a token to `decoding` requests with a mean `context`, and reads `chunks`."""
         if not decoding and len(chunks) == 1 and chunks[0][0] in self._exact and not chunks[0][1]:
             return self._deployment.step(1, *chunks[0]).time_s
+        if decoding == 1 and not chunks and self._lone_context:
+            return self._deployment.step(1, 1, self._lone_context).time_s
         busy_s, launching_s = self.busy_and_launching(decoding, context, chunks)
         return float(busy_s if busy_s > launching_s else launching_s)
 
