@@ -49,6 +49,8 @@ class Side(NamedTuple):
     peak_memory_bytes: int | None
     macs: int | None = None
     parameters: int | None = None
+    #: All that an estimate says of how it runs. None for a profile, and in an older report.
+    conditions: str | None = None
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

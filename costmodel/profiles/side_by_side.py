@@ -8,6 +8,7 @@ from math import nan
 from typing import TYPE_CHECKING, Any
 
 from costmodel.common.errors import OptionError
+from costmodel.common.rendering import render
 from costmodel.estimator.result import Estimate
 from costmodel.profiles.comparison import TIME_COLUMNS, Comparison, Side, kind_of_sides, with_gaps
 from costmodel.profiles.differences import differences
@@ -83,7 +84,11 @@ def side_of(result: Estimate | Profile) -> Side:
         kernel_sum_s,
         interval_s,
         peak_bytes,
-        *((result.macs, result.parameters) if isinstance(result, Estimate) else ()),
+        *(
+            (result.macs, result.parameters, render("text.estimate.conditions", result))
+            if isinstance(result, Estimate)
+            else ()
+        ),
     )
 
 

@@ -146,10 +146,13 @@ def test_the_printed_flags_give_the_printed_latency(capsys, tmp_path):
     assert f"Latency      {line.strip().partition(',')[0]}" in printed and "size 1001 as 1008" in printed
 
 
-def test_a_fault_whose_repair_loses_time_is_named_with_that_verdict():
-    advice = costmodel.advise(layer(heads=1, on_scores="Tanh", length=128), "epyc-7742", batch=1)
-    row = row_of(advice, "attention")
-    assert "Tanh node cap" in row.why and ("Leave it" in row.why) == (row.speedup < 1 / 1.02)
+def test_a_fault_whose_repair_loses_time_is_a_note_and_no_row():
+    def slow_attention(cost, device):
+        return 1.0 if cost.op == "Attention" else 1e-3, 0.0
+
+    advice = costmodel.advise(layer(on_scores="Tanh"), "rpi5", batch=1, op_estimator=slow_attention)
+    assert "Tanh node cap" in advice.notes[0] and "lose time" in advice.notes[0]
+    assert all(row.speedup > 0.98 for row in advice.rows)
 
 
 def test_a_step_that_does_not_fit_keeps_its_batch(capsys, tmp_path):

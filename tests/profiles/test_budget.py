@@ -108,3 +108,9 @@ def test_json_holds_the_verdicts(capsys):
 def test_a_mistake_is_no_broken_budget(flags, cause, capsys):
     assert run("old.onnx", *flags) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_each_side_says_all_of_how_it_was_estimated():
+    step, run = (costmodel.estimate(export([64]), "l4", batch=8, training=on) for on in (True, None))
+    this, baseline = str(costmodel.compare(step, run)).splitlines()[1:3]
+    assert "training with adamw" in this and "training" not in baseline

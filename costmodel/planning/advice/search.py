@@ -52,7 +52,8 @@ def advise(graph: GraphLike, device: DeviceLike | Cluster, **options: Unpack[Opt
     search = _Search(checked_graph_of(graph), device, options)
     rows = sorted(search.rows(), key=lambda row: -row.speedup)
     base = search.base
-    return Advice(base.estimate, dict(base.options), rows, search.tried, tuple(_notes(base.estimate, rows)))
+    notes = (*search.futile, *_notes(base.estimate, rows))
+    return Advice(base.estimate, dict(base.options), rows, search.tried, notes)
 
 
 class _Outcome(NamedTuple):
@@ -68,6 +69,10 @@ class _Outcome(NamedTuple):
     def gains(self) -> bool:
         return self.speedup * (1 - self.change.least_saving) >= _LEAST_SPEEDUP
 
+    @property
+    def loses(self) -> bool:
+        return self.speedup * _LEAST_SPEEDUP < 1
+
 
 class _Search:
     def __init__(self, checked: CheckedGraph, device: DeviceLike | Cluster, options: Any) -> None:
@@ -82,6 +87,8 @@ class _Search:
             lambda step: costing.work(step.node),
             max(devices, key=lambda each: max(each.peak_tflops.values())),
         )
+        #: Plain faults that are better left as they are.
+        self.futile: list[str] = []
         self._short_of_memory = estimate.fits is False or estimate.near_memory_limit
 
     @property
@@ -195,14 +202,15 @@ class _Search:
         for outcome in sorted(later, key=lambda outcome: -outcome.speedup):
             alone = next((each for each in now if each.change is outcome.change), None)
             is_worth_it = outcome.gains or (outcome.change.always and outcome.speedup > _ANY_SPEEDUP)
-            if alone and is_worth_it and outcome.speedup > alone.speedup:
+            if alone and not alone.loses and is_worth_it and outcome.speedup > alone.speedup:
                 why = f"It gains {outcome.speedup:.2f}x once you {_listed(tuned, ' and ')}. Then: "
                 return self._row(alone, why=why + outcome.change.why(outcome.before, outcome.after))
         for outcome in now:
             if outcome.change.always:
-                row, is_a_loss = self._row(outcome), outcome.speedup * _LEAST_SPEEDUP < 1
-                verdict = "Leave it: the change loses time" if is_a_loss else "It matters little"
-                return row._replace(why=f"{row.why} {verdict} on this device and runtime.")
+                row = self._row(outcome)
+                if not outcome.loses:
+                    return row._replace(why=f"{row.why} It matters little on this device and runtime.")
+                self.futile.append(f"{row.why} To change that would lose time on this device and runtime.")
         return None
 
     def _combined(self, path: list[_Outcome]) -> AdviceRow:

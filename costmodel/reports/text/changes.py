@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _TOP_ROWS = 6
 #: Of the whole time. Less is a cache or a neighbour's fusion, and no change of the module's own.
 _LEAST_CHANGE = 0.001
-#: Layers that change by this factor are set apart from their neighbours, which may change a little with them.
-_CLEAR = 1.15
+#: Layers that change by these factors are set apart from their neighbours, which may change less with them.
+_CLEAR = (1.15, 2.5)
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
@@ -30,7 +30,7 @@ def changed_modules(comparison: Comparison) -> pd.DataFrame:
     modules = comparison.by_module()
     modules = modules[modules["gap_s"].abs() > 0]
     states = modules["baseline_s"].isna().map({True: "new", False: ""}).mask(modules["time_s"].isna(), "gone")
-    trends = (modules["speedup"] > _CLEAR).astype(int) - (modules["speedup"] < 1 / _CLEAR)
+    trends = sum((modules["speedup"] > f).astype(int) - (modules["speedup"] < 1 / f) for f in _CLEAR)
     alike = modules.groupby([modules.index.str.replace(_LAYER_NUMBER, "*", regex=True), states, trends])
     times = list(comparison.time_columns)
     rows = [

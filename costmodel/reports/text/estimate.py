@@ -71,6 +71,7 @@ def conditions(estimate: Estimate | Side) -> str:
         _tf32(estimate) if isinstance(estimate, Estimate) else None,
         estimate.weight_dtype and f"{estimate.weight_dtype} weights",
         estimate.layout,
+        "edited" if isinstance(estimate, Estimate) and estimate.edits else None,
         plural(estimate.threads, "thread") if estimate.threads else None,
         *(f"{name}={dimension}" for name, dimension in estimate.dims.items()),
     ]

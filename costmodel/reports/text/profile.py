@@ -50,7 +50,7 @@ def comparison_summary(comparison: Comparison) -> str:
 
 def described(side: Side) -> str:
     """Such as "resnet50 on l4 (tensorrt, float16, batch=8)"."""
-    where, how = f" on {side.device_name}" if side.device_name else "", conditions(side)
+    where, how = f" on {side.device_name}" if side.device_name else "", side.conditions or conditions(side)
     return f"{side.name}{where}{f' ({how})' if how else ''}"
 
 
