@@ -118,7 +118,7 @@ def _tasks(work: Sequence[GraphPoints]) -> Iterator[_Task]:
     size = min(sum(len(points) for _, points in work) // _TASKS_WANTED + 1, _MOST_POINTS_A_TASK)
     for checked, points in work:
         try:
-            graph = _pack(checked)
+            graph = pack(checked)
         except Exception as error:  # pickle raises whatever the user's own objects do
             raise OptionError(f"Graph {checked.name!r} cannot be sent to a worker: {error}.") from error
         for start in range(0, len(points), size):
@@ -174,7 +174,7 @@ class _Points:
 def evaluate_points(digest: str, graph: bytes | None, batch: _Points) -> list[Done] | None:
     """What a worker runs. None if it has not been sent the graph."""
     with _turn:
-        evaluator = _evaluators.pop(digest, None) or (Evaluator(_unpack(graph)) if graph else None)
+        evaluator = _evaluators.pop(digest, None) or (Evaluator(unpack(graph)) if graph else None)
         if evaluator is None:
             return None
         _evaluators[digest] = evaluator
@@ -183,15 +183,15 @@ def evaluate_points(digest: str, graph: bytes | None, batch: _Points) -> list[Do
         return [(point.row, point.run(evaluator)) for point in batch.points if not _stopped.value]
 
 
-def _pack(checked: CheckedGraph) -> _PackedGraph:
+def pack(checked: CheckedGraph) -> _PackedGraph:
     buffer = io.BytesIO()
     _WeightlessPickler(buffer).dump(checked)
     data = zlib.compress(buffer.getvalue(), level=1)
     return _PackedGraph(hashlib.sha256(data).hexdigest(), data)
 
 
-def _unpack(data: bytes) -> CheckedGraph:
-    """Only for what `_pack` made in the calling process: no file's bytes are ever unpickled."""
+def unpack(data: bytes) -> CheckedGraph:
+    """Only for what `pack` made in the user's own process: we never unpickle a file."""
     checked: CheckedGraph = pickle.loads(zlib.decompress(data))
     return checked
 

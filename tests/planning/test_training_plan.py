@@ -1,6 +1,7 @@
 """plan_training, on a small transformer and on cards whose memory is cut until it matters."""
 
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -173,6 +174,12 @@ def test_a_saved_plan_gives_the_same_reports(tmp_path, suffix):
     )
     assert "micro" in first.read_text()
     assert suffix == ".html" or first.read_text() == second.read_text()
+
+
+def test_a_pickled_plan_can_still_estimate():
+    plan = pickle.loads(pickle.dumps(tight_plan()))
+    assert plan.to_dict() == tight_plan().to_dict()
+    assert plan.estimate(1).latency_s == plan.table.latency_s[1]
 
 
 def test_the_command_takes_a_config(tmp_path, capsys):

@@ -47,8 +47,8 @@ def plan_training(
     pod, batch, training = _uniform(cluster), whole("batch", batch, 1), _training(training, options)
     given, price = read_given(settings, training), _amount("price", price, may_be_zero=True)
     tokens, samples = _amount("tokens", tokens), _amount("samples", samples)
-    checked, estimator = checked_graph_of(graph), Estimator(pod)
-    model = model_of(checked, estimator, options)
+    checked = checked_graph_of(graph)
+    model = model_of(checked, Estimator(pod), options)
     samples = _samples(tokens, samples, model, checked.name)
 
     trials, notes, interrupted = list[Trial](), list[str](), False
@@ -77,7 +77,7 @@ def plan_training(
         interrupted=interrupted,
         _options=options,
         _trials=trials,
-        _estimate=lambda chosen: estimator.estimate(checked, **chosen),
+        _graph=checked,
         _notes=notes,
     )
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from math import ceil, inf
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any
 from costmodel.common.errors import OptionError
 from costmodel.common.json_tables import to_records
 from costmodel.common.rendering import Reported, render
+from costmodel.estimator.engine import Estimator
 from costmodel.estimator.result import Estimate
 from costmodel.estimator.training import MEMORY_KINDS, PHASES
+from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.cluster import UniformCluster
 from costmodel.passes.training.options import Training
+from costmodel.planning.executors import pack, unpack
 from costmodel.planning.layouts.choices import SETTINGS, SPLIT, options_of
 from costmodel.planning.layouts.search import Trial
 
@@ -49,7 +52,7 @@ class TrainingPlan(Reported):
     interrupted: bool
     _options: Mapping[str, Any]
     _trials: Sequence[Trial]
-    _estimate: Callable[[Mapping[str, Any]], Estimate]
+    _graph: CheckedGraph
     _notes: Sequence[str]
 
     @property
@@ -102,13 +105,17 @@ class TrainingPlan(Reported):
 
     def estimate(self, row: int = 0) -> Estimate:
         """One row of the table in full, with its kernels and its timeline."""
-        return self._estimate(self.options(row))
+        return self._estimator.estimate(self._graph, **self.options(row))
+
+    @cached_property
+    def _estimator(self) -> Estimator:
+        return Estimator(self.cluster)
 
     @cached_property
     def _foremost(self) -> Estimate | None:
         """The fastest that fits, or else the nearest to fitting."""
         estimated = [trial for trial in (*self._fitting[:1], *self._rejected[:1]) if trial.figures]
-        return self._estimate(self._options_of(estimated[0])) if estimated else None
+        return self._estimator.estimate(self._graph, **self._options_of(estimated[0])) if estimated else None
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
@@ -160,6 +167,13 @@ class TrainingPlan(Reported):
             "table": to_records(self.table),
             "rejected": to_records(self.rejected),
         }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the graph as a worker gets it, without its weights."""
+        return {f.name: getattr(self, f.name) for f in fields(self)} | {"_graph": pack(self._graph).data}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _graph=unpack(state["_graph"]))
 
     def __str__(self) -> str:
         return render("text.training_plan.plan_text", self.to_dict())
