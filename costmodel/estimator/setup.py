@@ -9,7 +9,7 @@ from costmodel.common.caveats import Caveat
 from costmodel.common.errors import LimitError
 from costmodel.estimator.layout import Layout
 from costmodel.estimator.options import Settings
-from costmodel.hardware import training_fit
+from costmodel.hardware import backward_fit, training_fit
 from costmodel.hardware.spec import Device
 from costmodel.hardware.training_fit import TrainerFit
 from costmodel.ir.node import Node, op_names
@@ -17,6 +17,7 @@ from costmodel.ir.work import Kind, Work
 from costmodel.ops.costing import Costing
 from costmodel.runtimes.registry import default_runtime, runtime_named
 from costmodel.runtimes.runtime import EVERY_KIND, Target, cannot_run
+from costmodel.timing import training_kernels
 from costmodel.timing.collectives import collective_time
 from costmodel.timing.model import Conditions, Evidence, Host, TimeModel, Timing
 from costmodel.timing.registry import time_model
@@ -125,6 +126,11 @@ class Timer:
         timing, host = self._in_a_library(work), self._setup.host
         if host and self._setup.training_fit:
             timing = self._in_training(work, timing, host=host)
+            # A trainer with fused kernels has its own for its norms too.
+            if (trainer := self._setup.runtime.trainer) and not trainer.fuse:
+                timing = training_kernels.retimed(
+                    work, timing, self._setup.device, backward_fit.shipped_fit()
+                )
         return self._retime(work, timing, host) if self._retime and host else timing
 
     def _in_a_library(self, work: Work) -> Timing:

@@ -100,6 +100,11 @@ class Trait(StrEnum):
     GENERATED = auto()
     #: Fused attention's backward pass; the gradient of a convolution's filters. Each has the forward sizes.
     BACKWARD = auto()
+    #: The gradient of a convolution's image, with the sizes of the convolution that gives it.
+    IMAGE_GRADIENT = auto()
+    #: A batch norm's sums over the batch; the sums down the rows for a layer norm's scale and shift.
+    CHANNEL_SUMS = auto()
+    COLUMN_SUMS = auto()
     #: Runs on the calling thread alone.
     SERIAL = auto()
     #: Walks across rows that lie a large power of two apart, and so compete for the same sets of a cache.

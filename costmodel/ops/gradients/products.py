@@ -116,7 +116,8 @@ def convolution_backward(node: Node) -> Work:
         transposed=not conv.transposed and prod(conv.strides) > 1,
     )
     gemms = tuple(map(_of_left, forward.gemms))
-    return work(node, Kind.CONV, partial={2: 0}, gemms=gemms, conv=reverse, dtype=forward.dtype)
+    counted = work(node, Kind.CONV, partial={2: 0}, gemms=gemms, conv=reverse, dtype=forward.dtype)
+    return counted.with_traits(Trait.IMAGE_GRADIENT)
 
 
 @joint_gradient("Conv", "ConvTranspose")

@@ -29,7 +29,11 @@ def _in_type_of(result: Tensor, value: Value) -> Tensor:
 def column_sums(node: Node) -> Work:
     """Two sums for each result, over all of the first operand's elements that share it."""
     size, results = node.input(0).size, max(node.outputs[0].size, 1)
-    return work(node, Kind.REDUCE, Ops(3 * size), elements=size, row=size // results, traits=[Trait.STRIDED])
+    of_planes = node.attrs.get("of_channels") and len(node.input(0).shape) > 2
+    traits = traits_where(
+        {Trait.STRIDED: True, Trait.CHANNEL_SUMS: of_planes, Trait.COLUMN_SUMS: node.attrs.get("of_rows")}
+    )
+    return work(node, Kind.REDUCE, Ops(3 * size), elements=size, row=size // results, traits=traits)
 
 
 @gradient(BATCH_STATISTICS)
@@ -50,7 +54,9 @@ def batch_norm(
 ) -> Mapping[int, Value]:
     """The sums that the operand's gradient needs are the gradients of the scale and the shift."""
     source, scale, of_result = step.input(0), step.input(1), of_results[0]
-    sums = emit.several("costmodel.ScaleAndShiftBackward", [source, of_result], [scale, scale])
+    sums = emit.several(
+        "costmodel.ScaleAndShiftBackward", [source, of_result], [scale, scale], of_channels=True
+    )
     found = {1: sums[0], 2: sums[1]}
     if 0 in slots:
         operands = (source, of_result, *step.inputs[3:5], *sums)
@@ -80,7 +86,8 @@ def norm(
         op = f"costmodel.{step.op_name}Backward"
         found[0] = emit(op, *operands, step.optional(1), like=source, forward=forward)
     if learnt := [slot for slot in slots if slot]:
-        sums = emit.several("costmodel.ScaleAndShiftBackward", operands, [step.input(i) for i in learnt])
+        likes, of_rows = [step.input(slot) for slot in learnt], step.op in _ROW_NORMS
+        sums = emit.several("costmodel.ScaleAndShiftBackward", operands, likes, of_rows=of_rows)
         found.update(zip(learnt, sums, strict=True))
     return found
 

@@ -116,7 +116,15 @@ def _use_batch_statistics(program: Program, norm: Step) -> None:
         return
     source, like = norm.input(0), tensor("float32", norm.input(1).tensor.shape)
     moments = [Value(f"{norm.name}:{name}", like) for name in ("mean", "variance")]
-    program.add(norm, BATCH_STATISTICS, f"{norm.name}:statistics", [source], moments, inserted=False)
+    program.add(
+        norm,
+        BATCH_STATISTICS,
+        f"{norm.name}:statistics",
+        [source],
+        moments,
+        {"of_channels": True},
+        inserted=False,
+    )
     attrs = {name: value for name, value in norm.attrs.items() if name != "training_mode"}
     running = norm.outputs[1:]
     program.fuse([norm], norm.op, [*norm.inputs[:3], *moments], attrs, outputs=norm.outputs[:1])

@@ -83,6 +83,8 @@ def dispatch(node: Node, work: Work, operands: Operands, result: Tensor, style: 
             return Dispatch(work.with_traits(Trait.ROW_SCALED)._replace(row=prod(result.shape[-1:])))
         case Kind.ELEMENTWISE if Trait.PER_CHANNEL not in work.traits:
             return _pointwise(work, [operand for operand in operands if operand], result)
+        case Kind.REDUCE if Trait.CHANNEL_SUMS in work.traits and style.is_channels_last(first):
+            return Dispatch(work.with_traits(Trait.CHANNELS_LAST))
         case Kind.NORM | Kind.SOFTMAX:
             return Dispatch(work, (), _copies(0, first, layouts.contiguous(first.shape)))
         case Kind.ELEMENTWISE | Kind.POOL | Kind.RESIZE | Kind.COPY:
