@@ -97,7 +97,8 @@ def norm_of_a_sum(
     emit: Emit, step: Step, slots: Sequence[int], of_results: Sequence[Value | None]
 ) -> Mapping[int, Value | None]:
     """The sum is kept, and all its terms get its gradient. It may also be handed on, as the last result."""
-    result, of_sum, found = step.output.tensor, of_results[3] if len(of_results) > 3 else None, {}
+    result, of_sum = step.output.tensor, of_results[3] if len(of_results) > 3 else None
+    found: dict[int, Value | None] = {}
     bias = 3 if "Simplified" in step.op else 4
     if of_results[0]:
         operands = [of_results[0], emit.saved("sum", result)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from math import inf
 from numbers import Real
 from typing import Any
 
@@ -12,13 +13,14 @@ from costmodel.common.errors import CostModelError, OptionError
 from costmodel.estimator.engine import Estimator
 from costmodel.estimator.options import read_options, whole
 from costmodel.estimator.sources import GraphLike, checked_graph_of
+from costmodel.frontends.checked_graph import CheckedGraph
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.cluster import Cluster, UniformCluster
 from costmodel.passes.training.options import Training
 from costmodel.planning.executors import run_jobs
 from costmodel.planning.layouts.choices import SETTINGS, Model, model_of, read_given, starting_points
 from costmodel.planning.layouts.result import TrainingPlan
-from costmodel.planning.layouts.search import SplitSearch, Trial
+from costmodel.planning.layouts.search import SplitSearch, Trial, worth_interleaving
 from costmodel.planning.points import Failure
 
 _WIDENED = "None of the usual layouts fits, so tp across nodes and cp on short sequences were tried too."
@@ -51,20 +53,12 @@ def plan_training(
     model = model_of(checked, Estimator(pod), options)
     samples = _samples(tokens, samples, model, checked.name)
 
-    trials, notes, interrupted = list[Trial](), list[str](), False
+    search, notes = _Rounds(checked, executor, progress), list[str]()
     for points in starting_points(pod, model, given):
-        if not points or interrupted or any(not trial.reason for trial in trials):
-            continue
-        notes += [_WIDENED] * bool(trials)
-        jobs = [
-            SplitSearch(*numbered, pod, model, batch, training, options) for numbered in enumerate(points)
-        ]
-        found: dict[int, list[Trial] | Failure] = {}
-        interrupted = run_jobs("plan", [(checked, jobs)], executor, found, progress)
-        trials += [trial for row in sorted(found) for trial in _trials(jobs[row], found[row])]
-        if not interrupted:
-            _raise_if_one_error_fails_all(trials)
-    if interrupted:
+        if points and search.fastest_s == inf and not search.interrupted:
+            notes += [_WIDENED] * bool(search.trials)
+            search.run([SplitSearch(*row, pod, model, batch, training, options) for row in enumerate(points)])
+    if search.interrupted:
         warnings.warn("Interrupted: the plan has the layouts that had been estimated.", stacklevel=2)
     return TrainingPlan(
         name=checked.name,
@@ -74,12 +68,46 @@ def plan_training(
         samples=samples,
         tokens_per_sample=model.tokens_a_sample,
         price=price,
-        interrupted=interrupted,
+        interrupted=search.interrupted,
         _options=options,
-        _trials=trials,
+        _trials=search.trials,
         _graph=checked,
         _notes=notes,
     )
+
+
+class _Rounds:
+    """Runs the splits' searches, and collects their trials in an order that no executor changes."""
+
+    def __init__(self, checked: CheckedGraph, executor: Executor | None, progress: bool | None) -> None:
+        self._checked, self._executor, self._progress = checked, executor, progress
+        self.trials: list[Trial] = []
+        self.interrupted = False
+
+    @property
+    def fastest_s(self) -> float:
+        return min((trial.latency_s for trial in self.trials), default=inf)
+
+    def run(self, jobs: Sequence[SplitSearch]) -> None:
+        found = self._round("splits", jobs)
+        if self.interrupted:
+            return
+        _raise_if_one_error_fails_all(self.trials)
+        fastest_s = self.fastest_s
+        if further := [job for row in found if (job := worth_interleaving(jobs[row], found[row], fastest_s))]:
+            self._round("interleaving", further)
+
+    def _round(self, title: str, jobs: Sequence[SplitSearch]) -> dict[int, list[Trial]]:
+        outcomes: dict[int, list[Trial] | Failure] = {}
+        self.interrupted = run_jobs(title, [(self._checked, jobs)], self._executor, outcomes, self._progress)
+        found = {}
+        for job in jobs:
+            outcome = outcomes.get(job.row, [])
+            if isinstance(outcome, Failure):
+                outcome = [Trial(job.fixed, reason=outcome.message, failure=outcome)]
+            found[job.row] = outcome
+            self.trials += outcome
+        return found
 
 
 def _uniform(cluster: DeviceLike | Cluster) -> UniformCluster:
@@ -120,12 +148,6 @@ def _samples(tokens: float | None, samples: float | None, model: Model, name: st
     if not model.tokens_a_sample:
         raise OptionError(f"tokens: no input of {name} is a batch of token ids. Give samples= instead.")
     return tokens / model.tokens_a_sample
-
-
-def _trials(job: SplitSearch, outcome: list[Trial] | Failure) -> list[Trial]:
-    if isinstance(outcome, Failure):
-        return [Trial(job.fixed, reason=outcome.message, failure=outcome)]
-    return outcome
 
 
 def _raise_if_one_error_fails_all(trials: Sequence[Trial]) -> None:

@@ -51,13 +51,25 @@ class SplitSearch(NamedTuple):
     batch: int
     training: Training
     options: Mapping[str, Any]
+    #: The best that an earlier search found, which is now tried with interleaved stages.
+    found: Trial | None = None
 
     def run(self, evaluator: Evaluator) -> list[Trial]:
+        if self.found:
+            return _Search(self, evaluator).interleave(self.found)
         if self.batch % self.fixed["dp"]:
             return [
                 Trial(self.fixed, reason=f"dp={self.fixed['dp']} does not divide the batch of {self.batch}.")
             ]
         return _Search(self, evaluator).run()
+
+
+def worth_interleaving(job: SplitSearch, trials: Sequence[Trial], fastest_s: float) -> SplitSearch | None:
+    """That costs the longest estimates, and can only shorten the bubble."""
+    best, stages = min(trials, key=lambda trial: trial.latency_s), job.fixed["pp"]
+    if best.reason or "virtual_stages" in job.fixed or stages == 1 or job.batch // job.fixed["dp"] % stages:
+        return None
+    return job._replace(found=best) if best.latency_s - best.figures["bubble_s"] < fastest_s else None
 
 
 class _Search:
@@ -80,8 +92,20 @@ class _Search:
         if not (best := self._best()).reason:
             if best.choice["sequence_parallel"] and "sequence_parallel" not in self._fixed:
                 self._climb_to(best, sequence_parallel=False)
-            self._interleave(self._best())
+            if (best := self._best()).choice["zero"] and "zero" not in self._fixed:
+                self._try({**best.choice, "zero": 0}, best.choice["micro_batch"], best.choice["recompute"])
         return list(self._trials.values())
+
+    def interleave(self, best: Trial) -> list[Trial]:
+        """From the most chunks on, which leave the least bubble and hold the least memory, but send most."""
+        self._trials[frozenset(best.choice.items())], before_s = best, inf
+        for chunks in divisors(self._job.model.layers // self._fixed["pp"])[:0:-1]:
+            trials = self._climb_to(best, virtual_stages=chunks)
+            found_s = min(trial.figures.get("latency_s", inf) for trial in trials)
+            if found_s >= before_s:
+                break
+            before_s = found_s
+        return list(self._trials.values())[1:]
 
     def _values(self, name: str, usual: Sequence[Any]) -> Sequence[Any]:
         return [self._fixed[name]] if name in self._fixed else usual
@@ -95,25 +119,13 @@ class _Search:
 
     def _raise_zero(self, choice: Choice) -> None:
         has_replicas = choice["dp"] * choice["cp"] > 1
-        for zero in self._values("zero", range(4 if has_replicas else 1)):
+        for zero in self._values("zero", (1, 2, 3) if has_replicas else (0,)):
             trials = self._climb({**choice, "zero": zero}, self._micro_batches(choice))
             is_refused = not any(trial.figures for trial in trials)
             # In a pipeline, ZeRO 2 and 3 exchange a stage's gradients for every micro-batch.
             is_enough = choice["pp"] > 1 and not self._best().reason
-            if is_refused or (zero and (is_enough or not any(trial.excess_bytes for trial in trials))):
+            if is_refused or is_enough or not any(trial.excess_bytes for trial in trials):
                 return
-
-    def _interleave(self, best: Trial) -> None:
-        """From the most chunks on, which leave the least bubble and hold the least memory, but send most."""
-        stages, before_s = self._fixed["pp"], inf
-        if "virtual_stages" in self._fixed or stages == 1 or self._share % stages:
-            return
-        for chunks in divisors(self._job.model.layers // stages)[:0:-1]:
-            trials = self._climb_to(best, virtual_stages=chunks)
-            found_s = min(trial.figures.get("latency_s", inf) for trial in trials)
-            if found_s >= before_s:
-                return
-            before_s = found_s
 
     def _micro_batches(self, choice: Choice) -> list[int]:
         fixed = self._job.model.fixed_batch
