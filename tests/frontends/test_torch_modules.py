@@ -1,6 +1,7 @@
 """Modules as users write them: wrappers, caches, code that reads values, and what autocast would do."""
 
 import copy
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -228,3 +229,20 @@ def test_a_saved_trace_gives_the_same_estimates(tmp_path, suffix):
     ):
         first, second = (costmodel.estimate(each, "l4", **options) for each in (graph, loaded))
         assert first.to_dict() == second.to_dict()
+
+
+def test_values_that_are_forgotten_are_freed_at_once(monkeypatch):
+    from costmodel.frontends.pytorch import values
+
+    made, alive, make = [], [], values._made_up
+
+    def watched(*arguments):
+        made.append(weakref.ref(tensor := make(*arguments)))
+        alive.append(sum(each() is not None for each in made))
+        return tensor
+
+    monkeypatch.setattr(values, "_made_up", watched)
+    monkeypatch.setattr(values, "_MOST_KEPT_ELEMENTS", 1 << 15)
+    module = Around(lambda m, x: [m.linear(x).max().item() for _ in range(10)] and x + 1)
+    costmodel.from_torch(module, torch.ones(4096, 8))
+    assert len(made) == 10 and max(alive) <= 2

@@ -66,8 +66,9 @@ def called_with(
     """`function` on the device `on`, with a tensor in place of each Slot."""
 
     def given(name: str, value: Any) -> Any:
+        # It does not call itself: that cycle would hold the tensors for as long as the collector is paused.
         if type(value) is list:
-            return [given("", item) for item in value]
+            return [tensor_for(item) if type(item) is Slot else item for item in value]
         if name == "device" or isinstance(value, torch.device):
             return on
         return tensor_for(value) if type(value) is Slot else None if name == "pin_memory" else value

@@ -14,7 +14,8 @@ from costmodel.frontends.pytorch.results import called_with, signature_of
 from costmodel.frontends.pytorch.trace import WRITTEN, Layout, Origin, Recorded, Slot
 
 MAX_READ_ELEMENTS = 1 << 27
-_MOST_KEPT_ELEMENTS = 1 << 26
+#: Past the first, all values are forgotten but those with few elements, which code reads again and again.
+_MOST_KEPT_ELEMENTS, _FEW_ELEMENTS = 1 << 26, 1 << 14
 #: A product with more results than this is not run. Nor is a call on a parameter larger than a few settings.
 _MOST_PRODUCT_ELEMENTS, _MOST_PARAMETER_ELEMENTS = 1 << 12, 4
 _PRODUCTS = frozenset(
@@ -54,7 +55,8 @@ class Values:
                 f"the limit is {MAX_READ_ELEMENTS:,} elements. Trace it with smaller examples."
             )
         if self._kept_elements > _MOST_KEPT_ELEMENTS:
-            self._known, self._kept_elements = dict(self._pinned), 0
+            small = {slot: each for slot, each in self._known.items() if slot.layout.size <= _FEW_ELEMENTS}
+            self._known, self._kept_elements = small | self._pinned, 0
         known, pending = self._known, [wanted]
         while pending:
             slot = pending[-1]
