@@ -93,6 +93,7 @@ def _waiting_s(run: Run) -> float:
 
 
 def notes(run: Run) -> Iterator[str]:
+    yield from run.program.notes
     yield from fallback_notes(list(run.fallback_rows()))
     for setup, model in zip(run.setups, run.models, strict=True):
         yield from model.notes

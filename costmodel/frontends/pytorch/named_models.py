@@ -29,6 +29,8 @@ class Built(NamedTuple):
     examples: dict[str, Example]
     by_keyword: bool = False
     notes: tuple[str, ...] = ()
+    #: Known beforehand, which saves the traces that would show it.
+    loops_over_batch: bool = False
 
 
 def build(library: str, name: str, shapes: Mapping[str, Shape]) -> Built:
@@ -141,7 +143,9 @@ def _torchvision(name: str, shapes: Mapping[str, Shape]) -> Built:
         options |= {"min_size": min(shape[2:]), "max_size": max(shape[2:])}
     module = _built(torch, lambda: builder(**options))
     names = ("input", "next_input") if task == "optical_flow" else ("input",)
-    return Built(module, dict.fromkeys(names, Example(torch.float32, shape)))
+    return Built(
+        module, dict.fromkeys(names, Example(torch.float32, shape)), loops_over_batch=task == "detection"
+    )
 
 
 def _usual_input(task: str, preprocessing: Any) -> Shape:

@@ -20,6 +20,7 @@ LIBRARIES = ("timm", "torchvision", "hf")
 #: For a model that loops over its batch in Python, so that each image is traced.
 MAX_UNROLLED_BATCH = 64
 _BATCH = "batch"
+_Shapes = tuple[tuple[str, Shape], ...]
 
 
 def is_model_name(source: object) -> bool:
@@ -34,7 +35,7 @@ class NamedModel:
         self._library, _, self._name = source.partition(":")
         self._built = lru_cache(maxsize=2)(self._build)
         self._checked = lru_cache(maxsize=8)(self._check)
-        self._loops_over_batch = False
+        self._fixes_batch = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker builds the model again from its name."""
@@ -52,21 +53,21 @@ class NamedModel:
     def checked(
         self, batch: int | None, dims: Mapping[str, int], shapes: Mapping[str, Shape]
     ) -> CheckedGraph:
-        """Good for these sizes, and for any batch unless the model loops over it."""
+        """Good for these sizes, and for any batch unless the model's operators depend on it."""
         # Only an image's size changes what is built.
         image = [(name, (1, *shape[1:])) for name, shape in shapes.items() if name == "input"]
         examples = self._built(tuple(image)).examples
         batch = next((shapes[n][0] for n in examples if shapes.get(n)), batch or dims.get(_BATCH) or 1)
         sizes = {}
         for name, example in examples.items():
-            usual = (1, dims[example.length]) if example.length in dims else example.shape
+            usual = (1, dims[example.length], *example.shape[2:]) if example.length in dims else example.shape
             sizes[name] = (1, *shapes.get(name, usual)[1:])
             if len(sizes[name]) != len(usual):
                 raise OptionError(f"shapes: {name!r} has the form {usual}, not {shapes[name]}.")
         key = tuple(image), tuple(sizes.items())
-        found = None if self._loops_over_batch else self._checked(*key, None)
-        self._loops_over_batch = found is None
-        if found is None and batch > MAX_UNROLLED_BATCH:
+        found = None if self._fixes_batch else self._checked(*key, None)
+        self._fixes_batch = found is None
+        if found is None and batch > MAX_UNROLLED_BATCH and self._grows(key):
             raise LimitError(
                 f"{self._source} is traced image by image, and the limit is a batch of {MAX_UNROLLED_BATCH}."
             )
@@ -74,19 +75,24 @@ class NamedModel:
         assert found is not None
         return found
 
-    def _build(self, shapes: tuple[tuple[str, Shape], ...]) -> Built:
+    def _grows(self, key: tuple[_Shapes, _Shapes]) -> bool:
+        """Whether it has more nodes at a larger batch."""
+        if self._built(key[0]).loops_over_batch:
+            return True
+        two, three = (self._checked(*key, batch) for batch in (2, 3))
+        return bool(two and three and len(three.definitions) > len(two.definitions))
+
+    def _build(self, shapes: _Shapes) -> Built:
         return build(self._library, self._name, dict(shapes))
 
-    def _check(
-        self, image: tuple[tuple[str, Shape], ...], sizes: tuple[tuple[str, Shape], ...], batch: int | None
-    ) -> CheckedGraph | None:
+    def _check(self, image: _Shapes, sizes: _Shapes, batch: int | None) -> CheckedGraph | None:
         built, shapes = self._built(image), {name: (batch or 1, *shape[1:]) for name, shape in sizes}
         graph = self._traced(built, shapes, frozenset(() if batch else [_BATCH]))
         if graph is None:
             return None
         for name, shape in shapes.items():
             length = built.examples[name].length
-            graph.nodes[name]["shape"] = (_BATCH, length) if length else (_BATCH, *shape[1:])
+            graph.nodes[name]["shape"] = (_BATCH, length or shape[1], *shape[2:])
             graph.graph["default_dims"] |= {_BATCH: shape[0]} | ({length: shape[1]} if length else {})
         checked = check_graph(graph)
         checked.at_sizes = self.checked
@@ -99,6 +105,8 @@ class NamedModel:
         from costmodel.frontends.pytorch.examples import Examples
         from costmodel.frontends.pytorch.sampling import FixedSizeError, graph_of
 
+        if built.loops_over_batch and _BATCH in free:
+            return None
         torch = require("torch", "torch")
         # One number, stretched, takes no memory. Token 1 is padding in some vocabularies.
         tensors: dict[str, Any] = {
