@@ -63,6 +63,7 @@ def command(
     overlap_dp: Annotated[
         bool | None, _fixing("Reduce beside the backward pass. Default: the runtime's way.")
     ] = None,
+    balance_stages: Annotated[bool | None, _fixing("Give the last stage fewer layers. Default: yes.")] = None,
     jobs: sweep.Jobs = 1,
     scheduler: sweep.Scheduler = None,
     as_json: common.AsJson = False,
@@ -100,6 +101,7 @@ def command(
             sequence_parallel=sequence_parallel,
             overlap_tp=overlap_tp,
             overlap_dp=overlap_dp,
+            balance_stages=balance_stages,
             **options,
         )
     with common.then_written(plan, reports):

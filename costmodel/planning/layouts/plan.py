@@ -60,6 +60,8 @@ def plan_training(
             search.run([SplitSearch(*row, pod, model, batch, training, options) for row in enumerate(points)])
     if search.interrupted:
         warnings.warn("Interrupted: the plan has the layouts that had been estimated.", stacklevel=2)
+    else:
+        _raise_if_one_error_fails_all(search.trials)
     return TrainingPlan(
         name=checked.name,
         cluster=pod,
@@ -92,7 +94,6 @@ class _Rounds:
         found = self._round("splits", jobs)
         if self.interrupted:
             return
-        _raise_if_one_error_fails_all(self.trials)
         fastest_s = self.fastest_s
         if further := [job for row in found if (job := worth_interleaving(jobs[row], found[row], fastest_s))]:
             self._round("interleaving", further)
@@ -151,7 +152,7 @@ def _samples(tokens: float | None, samples: float | None, model: Model, name: st
 
 
 def _raise_if_one_error_fails_all(trials: Sequence[Trial]) -> None:
-    """That is a fault of the call, not of a layout."""
-    failures = {trial.failure for trial in trials if trial.failure or trial.figures}
-    if len(failures) == 1 and (failure := failures.pop()):
+    """That is a fault of the call, not of a layout. One refusal among other reasons says nothing of that."""
+    failures = [trial.failure for trial in trials if trial.failure or trial.figures]
+    if len(set(failures)) == 1 and len(failures) >= min(len(trials), 2) and (failure := failures[0]):
         raise (failure.argument_error or CostModelError)(failure.message)

@@ -9,8 +9,6 @@ from costmodel.reports.overviews.parts import Breakdown, Fact, Overview, inaccur
 from costmodel.reports.record import Record
 from costmodel.reports.text import training_plan as text
 
-LAYOUTS = "The best of each split"
-
 
 def training_plan_overview(record: Record) -> Overview:
     plan = record.to_dict()
@@ -29,7 +27,10 @@ def training_plan_overview(record: Record) -> Overview:
             )
         ],
         notes=plan["notes"],
-        tables={LAYOUTS: text.layouts(best), "Splits that are rejected": text.rejections(excluded)},
+        tables={
+            text.layouts_title(best): text.layouts(best),
+            "Splits that are rejected": text.rejections(excluded),
+        },
         details={
             "Every layout that fits": text.layouts(plan["table"]),
             "Every layout that is rejected": text.rejections(plan["rejected"]),

@@ -32,7 +32,7 @@ def plan_text(plan: Data) -> str:
     answer += [f"  {label:<9}{value}{f': {more}' * bool(more)}" for label, value, more in facts(plan)]
     sections = [warnings(plan), answer]
     if best:
-        lead = f"The best of each split{_first(_MOST_LAYOUTS, best)}"
+        lead = f"{layouts_title(best)}{_first(_MOST_LAYOUTS, best)}"
         sections.append([lead, *aligned(grid(layouts(best[:_MOST_LAYOUTS])))])
     if excluded:
         shown = _unlike(excluded)[:_MOST_REJECTIONS]
@@ -91,8 +91,13 @@ def _fastest(plan: Data, row: Data) -> Iterator[tuple[str, str, str]]:
             f"{_amount(row['device_hours'])} device-hours",
         ]
         parts += [f"a cost of {_amount(row['cost'])}"] if "cost" in row else []
-        days = row["days"]
-        yield "Run", f"{_amount(days)} days" if days >= 1 else f"{_amount(24 * days)} hours", ", ".join(parts)
+        yield "Run", _duration(row["days"]), ", ".join(parts)
+
+
+def _duration(days: float) -> str:
+    lengths = {"days": days, "hours": 24 * days, "minutes": 24 * 60 * days}
+    unit = next((unit for unit, length in lengths.items() if length >= 1), "minutes")
+    return f"{_amount(lengths[unit])} {unit}"
 
 
 def _amount(number: float) -> str:
@@ -113,6 +118,10 @@ def best_of_each_split(plan: Data) -> list[Data]:
     """Of a single split, every layout."""
     best = _first_of_each_split(plan["table"])
     return best if len(best) > 1 else list(plan["table"])
+
+
+def layouts_title(best: Sequence[Data]) -> str:
+    return "The best of each split" if len(set(map(_split, best))) > 1 else "Layouts that fit"
 
 
 def splits_that_never_fit(plan: Data) -> list[Data]:
