@@ -33,28 +33,27 @@ AS_RUN = {
     "simumax": ({}, {"balance_stages": False}),
     "vtrain": ({}, {"balance_stages": False}),
 }
+#: Runs that are alike in these differ only in how many replicas there are, so together they weigh as one.
+LOAD = ["source", "model", "device", "seq", "micro_batch", "tp", "pp", "cp", "recompute"]
 MEGATRON = "runtime == 'megatron'"
 #: Each fitted value by its path in training.toml: the value that it is drawn to, and the rows it bears on.
 TERMS = {
     "tensor_power.ampere": (1.0, "architecture == 'ampere'"),
-    "tensor_power.hopper": (1.0, "architecture == 'hopper'"),
     "tensor_power.blackwell": (1.0, "architecture == 'blackwell'"),
-    "contention": (0.3, "zero > 0 or sequence_parallel"),
-    "trainers.megatron.issue_factor": (3.0, MEGATRON),
+    "trainers.megatron.issue_factor": (1.0, MEGATRON),
     "trainers.megatron.exposed_issue": (0.1, MEGATRON),
     "trainers.megatron.resharding_issue_us": (100.0, "sequence_parallel or cp > 1"),
     "trainers.megatron.straggling": (0.05, "tp * cp > 1"),
     "trainers.megatron.handover_us": (300.0, "pp > 1"),
     "trainers.megatron.cached_share": (0.5, "note == 'reserved memory'"),
-    "trainers.megatron.attention_efficiency.hopper": (1.0, f"{MEGATRON} and architecture == 'hopper'"),
-    "trainers.megatron.attention_efficiency.blackwell": (1.0, "architecture == 'blackwell'"),
+    "attention_efficiency.hopper": (1.0, f"{MEGATRON} and architecture == 'hopper'"),
     "trainers.pytorch.attention_efficiency.ampere": (1.0, f"not {MEGATRON} and architecture == 'ampere'"),
     "trainers.pytorch.attention_efficiency.hopper": (1.0, f"not {MEGATRON} and architecture == 'hopper'"),
 }
 #: In the logarithm: the step of a derivative, where an error stops counting as its square, and the pull.
-NUDGE, ROBUST_SCALE, PULL = 0.1, 0.03, 0.1
+NUDGE, ROBUST_SCALE, PULL = 0.1, 0.03, 2.0
 #: It is fitted to the verdicts alone. To say that a run fits, which then fails, is the worse mistake.
-STRANDED, COST_OF_A_FAILURE = "trainers.megatron.stranded_share", 3
+STRANDED, COST_OF_A_FAILURE = "trainers.megatron.stranded_share", 2
 
 
 @cache
@@ -123,16 +122,18 @@ def predicted(rows, configs, terms, as_run=False):
 
 
 def step_from(rows, slopes):
-    """The change in each term's logarithm that fits `rows` best. A source weighs as the root of its rows."""
+    """The change in each term's logarithm that fits `rows` best."""
     errors = np.log([rows.time_s / rows.step_time_s, rows.memory_gib / rows.peak_memory_gib])
-    known, weights = np.isfinite(errors), rows.groupby("source").source.transform("size").to_numpy() ** -0.25
-    shipped = training_fit.shipped_fit()
+    shipped, weights = (
+        training_fit.shipped_fit(),
+        rows.groupby(LOAD).source.transform("size").to_numpy() ** -0.5,
+    )
     offsets = np.log([value_of(shipped, term) / prior for term, (prior, _) in TERMS.items()])
 
     def residuals(step):
         left = (errors + slopes[:, rows.index] @ step) / ROBUST_SCALE
         softened = np.sign(left) * np.sqrt(2 * np.sqrt(1 + left**2) - 2) * weights
-        return np.concatenate([softened[known], (offsets + step) * PULL / ROBUST_SCALE / 3])
+        return np.concatenate([softened[np.isfinite(errors)], (offsets + step) * PULL])
 
     return least_squares(residuals, np.zeros(len(TERMS)), bounds=(-0.7, 0.7)).x
 

@@ -124,6 +124,12 @@ def notes(run: Run) -> Iterator[str]:
         yield from training_notes(run.stored, training)
     if layout := run.setups[0].layout:
         yield from layout.notes(run.setups[0].settings.bindings)
+    if run.setups[0].training_fit:
+        from costmodel.timing import sustained
+
+        attention_s = sum(task.duration_s for task in run.order if task.kernel.work.attention)
+        share = attention_s and attention_s / sum(task.duration_s for task in run.order)
+        yield from sustained.notes(run.setups[0].device, run.setups[0].trainer_fit, share)
     if _is_a_parallel_step(run):
         from costmodel.estimator.distributed import evidence
 

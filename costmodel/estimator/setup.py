@@ -109,7 +109,9 @@ class Timer:
             from costmodel.timing import sustained
 
             conditions = conditions._replace(term_factors=sustained.term_factors(device, setup.training_fit))
-            self._in_training = partial(sustained.retimed, device=device, trainer=setup.trainer_fit)
+            self._in_training = partial(
+                sustained.retimed, device=device, fit=setup.training_fit, trainer=setup.trainer_fit
+            )
         key = ("timing", device, conditions, ByIdentity(settings.op_estimator))
         self._timings, self._setup = setup.cache.table(key), setup
         self.model: TimeModel = self._timings.get("model") or self._timings.setdefault(

@@ -22,7 +22,8 @@ class TrainerFit(BaseModel):
 
     #: Its host's time for a kernel over eager PyTorch's: it wraps each in modules and autograd functions.
     issue_factor: _Factor = 1.0
-    #: The further host time of a gather or a scatter between blocks, which manages buffers of its own.
+    #: The host's time for an all-reduce, and for any other exchange, which manages buffers too. 0: PyTorch's.
+    sum_issue_us: _Amount = 0.0
     resharding_issue_us: _Amount = 0.0
     #: At each collective all wait for the slowest host. This share more for each doubling of those ranks.
     straggling: _Amount = 0.0
@@ -30,7 +31,7 @@ class TrainerFit(BaseModel):
     exposed_issue: _Amount = 0.0
     #: For each pass in a pipeline, the time to receive its input and to send its result.
     handover_us: _Amount = 0.0
-    #: By architecture: the rate of its fused attention over that of the serving engines' kernels.
+    #: Where its published runs had an older attention kernel than the others'.
     attention_efficiency: Mapping[str, _Factor] = {}
     #: What its allocator comes to hold besides the peak while there is room, as a share of what it has freed
     #: in blocks that serve little else: the weights' first copies, the activations and the gathered tokens.
@@ -46,8 +47,10 @@ class TrainingFit(BaseModel):
     #: By architecture: the tensor cores' power on a real model's numbers, minute after minute, over that in
     #: a kernel's benchmark.
     tensor_power: Mapping[str, _Factor] = {}
+    #: By architecture: the rate of fused attention in training over that of the serving engines' kernels.
+    attention_efficiency: Mapping[str, _Factor] = {}
     trainers: Mapping[str, TrainerFit] = {}
-    #: The time that other kernels lose to a collective that runs beside them, as a share of the overlap.
+    #: The time that kernels lose to a collective that runs beside them, as a share of the overlap. Assumed.
     contention: _Amount
     #: The factor, up and down, that held 88% of the steps whose model's size was left out of the fit.
     spread: _Factor

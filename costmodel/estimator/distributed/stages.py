@@ -18,6 +18,8 @@ from costmodel.timing.collectives import collective_s
 Holdings = tuple[Holding, Holding]
 #: FSDP holds the gathered weights of the running layer and of the next, and as many whole gradients.
 _LAYERS_IN_FLIGHT = 2
+#: A smaller gain is not worth the memory that it costs the first stages.
+_WORTH_BALANCING = 0.05
 
 
 class Replicas:
@@ -158,4 +160,5 @@ def _balanced(sample: Sample, even: list[range]) -> list[range]:
         # The later stages take the odd ones, as they have fewer micro-batches in flight.
         counts = [each + (handed + index) // others for index in range(others)]
         choices.append(chunks_of([*counts, each - handed]))
-    return min(choices, key=longest_s)
+    best = min(choices, key=longest_s)
+    return best if longest_s(best) < (1 - _WORTH_BALANCING) * longest_s(even) else even

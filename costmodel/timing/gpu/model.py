@@ -41,6 +41,8 @@ class GpuModel:
         self._cards: dict[Arithmetic, tuple[Card, tuple[Caveat, ...]]] = {}
         self._host, self._resident_bytes = conditions.host or Host(), conditions.resident_bytes
         self._terms = term_values(device, defaults)
+        for name, factor in conditions.term_factors:
+            self._terms[name] *= factor
         self._fit = device.fitted if isinstance(device.fitted, GpuFit) else None
         self._known_architecture = architecture_of(device) in defaults.architectures
         self._spreads = defaults.spreads

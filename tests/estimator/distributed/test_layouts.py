@@ -69,6 +69,21 @@ def test_any_other_says_why_it_has_none(graph, options, unlike):
     assert any(f"has {unlike}, so there is no interval" in note for note in estimate.notes)
 
 
+def test_an_old_attention_kernels_rate_is_named_where_it_matters():
+    def is_noted(graph, runtime):
+        return any("Triton kernel" in note for note in step(graph, "h100", dp=2, runtime=runtime).notes)
+
+    assert [
+        is_noted(llama(1024), "pytorch"),
+        is_noted(llama(1024), "megatron"),
+        is_noted(llama(intermediate_size=65536), "pytorch"),
+    ] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_a_step_survives_saving():
     estimate = step(llama(), "h100", runtime="megatron", tp=2, pp=2, dp=2, zero=1)
     saved = Estimate.from_dict(json.loads(json.dumps(estimate.to_dict())))
