@@ -99,7 +99,9 @@ def test_a_quantization_is_short_for_two_types():
 
 def test_a_card_without_the_arithmetic_widens_the_weights():
     llm = estimate(device="a100-sxm4-80gb", quantization="fp8")
-    assert holds(llm, 1, 1) and any("no fp8 arithmetic" in note for note in llm.notes)
+    assert (
+        holds(llm, 1, 1) and any("no fp8 arithmetic" in note for note in llm.notes) and llm.interval_s is None
+    )
 
 
 @pytest.mark.parametrize(

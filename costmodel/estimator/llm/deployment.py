@@ -193,7 +193,7 @@ class Deployment:
         is_measured = (self.engine or self.runtime == "pytorch") and self.device.cuda_capability
         if not is_measured or self.dtype == "float32" or self._options.get("op_estimator"):
             return None
-        cannot_run = self.engine and not self.engine.runs_on(self.device)
+        cannot_run = self._lacks_arithmetic or (self.engine and not self.engine.runs_on(self.device))
         unmeasured = StateSpace if self.engine else StateSpace | LatentAttention | Experts
         if cannot_run or any(isinstance(part, unmeasured) for part in self.model.parts()):
             return None
@@ -201,13 +201,18 @@ class Deployment:
         spread = shipped_fit().spreads[figure if self.engine else "generate"]
         return value / spread, value * spread
 
+    @property
+    def _lacks_arithmetic(self) -> bool:
+        form = self.precision.format
+        return bool(form and form.activations and not arithmetic_of(self.device).has(form.activations))
+
     def marks(self, steps: Iterable[Step]) -> list[str]:
         """Why some kernels of these steps may be wrong."""
         return [f"{row.reason}: {row.detail}." for step in steps for row in step.sample.rows("caveats")]
 
     def notes(self, tokens: int) -> Iterator[str]:
         """For sequences that reach so many tokens."""
-        model, form = self.model, self.precision.format
+        model = self.model
         yield from model.notes
         yield from self._any_step.sample._run.models[0].notes
         yield from self.layout.notes(replace(read_options({}).bindings, batch=self.parallel.dp))
@@ -216,10 +221,10 @@ class Deployment:
                 f"{tokens:,} tokens is more than the model's max_position_embeddings of "
                 f"{model.max_positions:,}."
             )
-        if self.engine and form and form.activations and not arithmetic_of(self.device).has(form.activations):
+        if self.engine and self._lacks_arithmetic:
             yield (
-                f"{self.device.name} has no {form.name} arithmetic, so the weights are widened as "
-                "they are read."
+                f"{self.device.name} has no {self.quantization} arithmetic, so the weights are widened as they "
+                f"are read. Check that your version of {self.runtime} can do that on this card."
             )
 
 

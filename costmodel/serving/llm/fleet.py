@@ -60,8 +60,10 @@ def smallest_fleet(replica: Replica, goal: Goal, most_devices: float) -> Fleet |
     """None if it would take more than `most_devices`. Of equal fleets, that with the engine's own limits."""
     most = int(min(most_devices, MAX_DEVICES)) // replica.deployment.parallel.devices
     best = None
-    for limited in _with_limits(replica, goal):
-        best = _fewest(limited, goal, best.replicas - 1 if best else most) or best
+    limits = _with_limits(replica, goal)
+    while most and (limited := next(limits, None)):
+        if found := _fewest(limited, goal, most):
+            best, most = found, found.replicas - 1
     return best
 
 
@@ -73,8 +75,8 @@ def _most_within_limit(replica: Replica, goal: Goal) -> int:
         return replica.texts.generate > 1 and replica.steady_step_s(running) > goal.time_per_token_s
 
     while count < most and not is_too_slow(count):
-        count *= 2
-    return max(bisect_left(range(min(count, most) + 1), True, count // 2 + 1, key=is_too_slow) - 1, 1)
+        count *= 4
+    return max(bisect_left(range(min(count, most) + 1), True, count // 4 + 1, key=is_too_slow) - 1, 1)
 
 
 def _with_limits(replica: Replica, goal: Goal) -> Iterator[Replica]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from math import inf
 from typing import Any, NamedTuple, Unpack
 
+from costmodel.common.cache import collector_paused
 from costmodel.common.errors import OptionError, check_choice
 from costmodel.common.progress import progress_bar
 from costmodel.estimator.llm.deployment import Deployment
@@ -28,7 +29,7 @@ from costmodel.zoo.decoder_config import HUB, ConfigLike, read_config
 
 _NODE = 8
 #: A layout with more devices than the best so far is listed while it needs at most so many times as many.
-_WORTH_LISTING = 2
+_WORTH_LISTING = 1.5
 
 
 class Choice(NamedTuple):
@@ -89,7 +90,7 @@ def plan_llm(
     plan = LlmPlan(
         model, _checkpoint(config), goal, texts, hourly_prices(prices, specs) if prices is not None else {}
     )
-    with progress_bar("plan", len(choices), progress) as advance:
+    with progress_bar("plan", len(choices), progress) as advance, collector_paused():
         for choice in dict.fromkeys(choices):
             _search(plan, choice, max_sequences, options)
             advance()
@@ -165,12 +166,14 @@ def _search(plan: LlmPlan, choice: Choice, max_sequences: int | None, options: L
         if not (why := replica.shortfall):
             fitting = min(fitting, parallel.devices)
             plan._replicas.append(replica)
-            why = too_slow_alone(replica, plan._goal)
+            why = too_slow_alone(replica, plan._goal) if parallel.devices <= fewest * _WORTH_LISTING else None
         if not why and (fleet := smallest_fleet(replica, plan._goal, fewest * _WORTH_LISTING)):
             plan._fleets.append(fleet)
             fewest = min(fewest, fleet.devices)
         else:
-            why = why or ("it needs far more devices" if fewest < inf else "any load takes it past a limit")
+            why = why or (
+                "another layout needs far fewer devices" if fewest < inf else "any load takes it past a limit"
+            )
             plan._rejected.append(row | {"why": why})
 
 
