@@ -223,8 +223,8 @@ class Deployment:
             )
         if self.engine and self._lacks_arithmetic:
             yield (
-                f"{self.device.name} has no {self.quantization} arithmetic, so the weights are widened as they "
-                f"are read. Check that your version of {self.runtime} can do that on this card."
+                f"{self.device.name} has no {self.quantization} arithmetic, so the weights are widened as "
+                f"they are read. Check that your version of {self.runtime} can do that on this card."
             )
 
 
