@@ -27,7 +27,7 @@ SCORED = {
 }
 HELD = 0.88
 #: An error of this size, as a logarithm, counts half. Two runs of one setup differ more in the first token.
-NOISE = defaultdict(lambda: 0.08, time_to_first_token=0.25)
+NOISE = defaultdict(lambda: 0.08, time_to_first_token=0.15)
 
 
 class Problem:
