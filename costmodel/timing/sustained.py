@@ -32,7 +32,8 @@ def retimed(
         efficiency = {**fit.attention_efficiency, **trainer.attention_efficiency}.get(
             architecture_of(device), 1.0
         )
-        return timing._replace(time_s=timing.time_s / efficiency, compute_s=timing.compute_s / efficiency)
+        more_s = timing.compute_s * (1 / efficiency - 1)
+        return timing._replace(time_s=timing.time_s + more_s, compute_s=timing.compute_s + more_s)
     return timing
 
 

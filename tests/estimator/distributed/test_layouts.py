@@ -76,7 +76,7 @@ def test_an_old_attention_kernels_rate_is_named_where_it_matters():
     assert [
         is_noted(llama(1024), "pytorch"),
         is_noted(llama(1024), "megatron"),
-        is_noted(llama(intermediate_size=65536), "pytorch"),
+        is_noted(llama(intermediate_size=2**18), "pytorch"),
     ] == [
         True,
         False,
