@@ -147,10 +147,10 @@ def left_out_table(folds, traced):
 
     # No row of the transformers is fitted, so only their card is left out.
     seen = [each._replace(family="") for each in data.observe_models(data.transformers)]
-    seen += [*data.observe_models(data.images), *(observation for _, observation in traced)]
+    seen += [*data.observe_models(data.images), *(each.observation for each in traced)]
     more = [
         cells | {"kind": "traced", "family": o.family, "measured_ms": 1e3 * o.latency_s}
-        for cells, o in traced
+        for cells, o, _ in traced
     ]
     models = pd.concat([model_table(data, roofline=roofline), pd.DataFrame(more)], ignore_index=True)
     return models.assign(unseen=folds.left_out(seen), no_card=folds.left_out(seen, cards=True))
@@ -260,9 +260,9 @@ def plot(models, path):
         panels, ("unseen", "no_card"), ("Model left out", "Model and card left out"), strict=True
     ):
         panel.fill_between(limits, limits / 1.2, limits * 1.2, color="0.9", label="within 20%")
-        for (kind, mode), rows in models.groupby(["kind", "exec"]):
+        for (kind, mode), rows in models.replace({"kind": {"traced": "timm"}}).groupby(["kind", "exec"]):
             measured = rows["measured_ms"]
-            panel.scatter(measured, measured * rows[column], s=9, alpha=0.7, label=f"{kind}, {mode}")
+            panel.scatter(measured, measured * rows[column], s=6, alpha=0.6, label=f"{kind}, {mode}")
         panel.set(xscale="log", yscale="log", xlim=limits, ylim=limits, title=title, xlabel="measured (ms)")
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_formatter(ticker.ScalarFormatter())
@@ -276,8 +276,16 @@ def regressions(figures, recorded):
         if name.startswith("interval"):
             if not COVERAGE[0] <= value <= COVERAGE[1]:
                 yield f"{name}: {value:.1%} is outside {COVERAGE[0]:.0%} to {COVERAGE[1]:.0%}"
-        elif value > recorded[name] + TOLERANCE:
+        elif value > recorded.get(name, value) + TOLERANCE:
             yield f"{name}: {value:.1%}, up from {recorded[name]:.1%}"
+
+
+def read_traced(data, arguments):
+    from benchmarks.timm_observations import traced_models
+
+    families = {row.model: row.family for row in data.images}
+    tables = arguments.data / "measurements"
+    return list(traced_models(arguments.timm, arguments.kept, tables, families, arguments.a_family))
 
 
 def main():
@@ -286,6 +294,9 @@ def main():
     parser.add_argument("--left-out", action="store_true")
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--record", action="store_true")
+    parser.add_argument("--timm", type=Path)
+    parser.add_argument("--kept", type=Path, help="a folder that keeps the kernels of the traced graphs")
+    parser.add_argument("--a-family", type=int, help="score only so many traced networks of each family")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--specs", type=Path)
     arguments = parser.parse_args()
@@ -293,8 +304,8 @@ def main():
         parser.error("--plot and --specs need --left-out")
     data = read_public_data(arguments.data)
     if arguments.left_out:
-        traced = []
-        folds = Folds(data)
+        traced = read_traced(data, arguments) if arguments.timm else []
+        folds = Folds(data, [each.observation for each in traced if each.is_fitted])
         models, trials = left_out_table(folds, traced), folds.small_batch_trials()
         images = models[models["kind"] != "transformer"]
         spreads = spreads_of(images["unseen"], images["no_card"], trials)

@@ -58,7 +58,9 @@ def interval_s(run: Run) -> tuple[float, float] | None:
     band = model.interval(setup.evidence)
     if band is None or not _is_validated(run):
         return None
-    return host_part(run).interval_s(band, model.host_spread if isinstance(model, DependsOnHost) else 1.0)
+    host = setup.settings.host_cpu
+    spread = model.host_spread(bool(host and host.is_measured)) if isinstance(model, DependsOnHost) else 1.0
+    return host_part(run).interval_s(band, spread)
 
 
 def _is_a_parallel_step(run: Run) -> TypeGuard["ParallelStep"]:
@@ -82,9 +84,15 @@ def _is_unlike_any_measured(task: KernelTask, setup: DeviceSetup) -> bool:
         return True
     if task.is_transfer or setup.device.kind != "gpu":
         return task.is_transfer and not setup.is_launched
+    if _is_float32_attention(task):
+        return True
     # Of the measured models, only engines that were built ahead ran in int8.
     is_measured = work.dtype in _VALIDATED_ON_GPUS or (work.dtype == "int8" and bool(host and host.prepared))
     return bool(work.gemms) and (not is_measured or bool(work.weight_dtype))
+
+
+def _is_float32_attention(task: KernelTask) -> bool:
+    return task.kernel.work.attention is not None and task.kernel.work.dtype in ("float32", "tf32")
 
 
 def _waiting_s(run: Run) -> float:
@@ -138,5 +146,9 @@ def notes(run: Run) -> Iterator[str]:
     for first, second in run.cluster.assumed_pairs() if run.cluster and used else ():
         if {f"{first}->{second}", f"{second}->{first}"} & used:
             yield f"The link of {first} and {second} is taken as link_gb_s={DEFAULT_LINK_GB_S:g}."
+    launched = {setup.name for setup in run.setups if setup.is_launched}
+    attending_s = sum([t.duration_s for t in run.order if t.lane in launched and _is_float32_attention(t)])
+    if attending_s > _MOST_UNVALIDATED_SHARE * run.latency_s:
+        yield f"No measurement checks fused attention in float32, which is {attending_s / run.latency_s:.0%} of the time."
     if _waiting_s(run) > _NOTED_WAIT_SHARE * run.latency_s:
         yield _HOST_BOUND

@@ -48,6 +48,8 @@ class Products(_Table):
 class Convolutions(_Table):
     merged_group_width: int
     image_channels: int
+    channel_blocks: dict[int, int]
+    widest_depthwise: int
 
 
 class Attention(_Table):
@@ -58,6 +60,8 @@ class Attention(_Table):
     least_split_keys: int
     widest_head: int
     widest_cached_head: int
+    checked_keys: int
+    checked_head: int
     staged_score_cycles: float
 
 

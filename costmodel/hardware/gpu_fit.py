@@ -83,13 +83,14 @@ TERMS: dict[str, Term] = {
     "float32_store_bytes_per_cycle": Term(25.0, "rate at which plain cores write a finished tile", 0.4),
     "tensor_store_bytes_per_cycle": Term(25.0, "rate at which tensor cores write it", 0.2, 0.2),
     "quantise_row_cycles": Term(200.0, "finding the scale of a row that is quantised to float8", 0.3),
-    "step_cycles": Term(100.0, "least time of a step of 32 along k, where no other tile hides it", 0.3),
+    "step_cycles": Term(100.0, "least time of a step along k, where no other tile hides it", 0.3),
     "split_k_us": Term(2.0, "summing the parts of a product that is split along k", 0.3),
     "tlb_reach_mib": Term(256.0, "the memory whose pages the address cache holds; past it, loads wait", 0.7),
     "reuse_bytes": Term(
         200.0, "of outputs that share a DRAM read of an operand, over the root of the SMs", 0.4
     ),
-    "unaligned_penalty": Term(0.3, "extra time where rows have no alignment", 0.5),
+    "unaligned_penalty": Term(0.8, "extra time on tensor cores where rows have no alignment", 0.3),
+    "plain_unaligned_penalty": Term(0.15, "the same on plain cores, for a product with a bias", 0.6),
     # Convolutions
     "float32_conv_efficiency": Term(
         0.85, "an implicit GEMM's rate over a GEMM's, on plain cores", 0.15, 0.1, most=1.0
@@ -98,10 +99,11 @@ TERMS: dict[str, Term] = {
     "winograd_efficiency": Term(0.7, "share of the peak in fused Winograd F(2x2, 3x3)", 0.2, 0.15),
     "winograd_tile_cycles": Term(3000.0, "its transforms, for a block of 32 tiles and 32 filters", 0.4),
     "large_winograd_passes": Term(2.0, "passes over its transformed tensors", 0.3, 0.15),
-    "depthwise_cycles": Term(0.15, "an output of a depthwise convolution, channels last"),
+    "depthwise_cycles": Term(0.15, "an output of a tuned depthwise convolution, channels last"),
     "depthwise_tap_cycles": Term(0.025, "each of its filter's taps"),
-    "planar_depthwise_cycles": Term(0.4, "an output of a depthwise convolution, channels first"),
+    "planar_depthwise_cycles": Term(0.4, "an output of any other depthwise convolution"),
     "planar_depthwise_tap_cycles": Term(0.05, "each of its filter's taps"),
+    "wide_depthwise_tap_cycles": Term(0.3, "a tap, channels last, of a filter that no tuned kernel takes"),
     # Attention
     "score_cycles": Term(0.03, "the softmax of one attention score", 0.4),
     "attention_block_cycles": Term(3000.0, "starting and finishing a block of queries", 0.4),
@@ -110,8 +112,8 @@ TERMS: dict[str, Term] = {
     "kv_bytes_per_cycle": Term(30.0, "rate at which one SM streams keys and values", 0.3),
     "kv_split_us": Term(3.0, "joining the parts of attention that is split along the keys", 0.4),
     # Everything else
-    "element_cycles": Term(0.1, "an element of a vectorised pointwise kernel", 0.2),
-    "strided_cycles": Term(0.85, "an element of a broadcasting, strided or gathering kernel"),
+    "element_cycles": Term(0.1, "four bytes of a vectorised pointwise kernel"),
+    "strided_cycles": Term(0.85, "an element of a broadcasting, strided or gathering kernel", 0.15),
     "special_cycles": Term(0.15, "an exp, erf, tanh or power", 0.5),
     "generated_cycles": Term(0.15, "an element of a kernel that a compiler generated"),
     "generated_reduce_cycles": Term(0.3, "the same where it also reduces"),
@@ -126,9 +128,11 @@ TERMS: dict[str, Term] = {
     "reduce_cycles": Term(0.3, "an element of a reduction"),
     "norm_cycles": Term(0.5, "an element of a normalisation", 0.3, 0.15),
     "norm_row_cycles": Term(300.0, "a row of a normalisation", 0.4),
-    "softmax_cycles": Term(0.6, "an element of a longer softmax", 0.3, 0.15),
-    "softmax_row_cycles": Term(800.0, "a row of it", 0.4),
-    "rows_in_flight": Term(12.0, "a norm's rows on an SM, which must stay in L2 to be read once", 0.5),
+    "softmax_cycles": Term(0.6, "an element of a softmax", 0.3, 0.15),
+    "softmax_row_cycles": Term(800.0, "a row that does not fit in registers", 0.4),
+    "rows_in_flight": Term(
+        12.0, "a norm's or softmax's rows on an SM, which must stay in L2 to be read once", 0.5
+    ),
 }
 
 

@@ -1,5 +1,7 @@
 """A TensorRT engine: folded weights, fused epilogues, and launches that were worked out ahead."""
 
+from collections.abc import Hashable
+
 from costmodel.common.caveats import Caveat
 from costmodel.hardware.spec import Device
 from costmodel.ir.node import MICROSOFT, Node, op_names
@@ -8,8 +10,10 @@ from costmodel.ir.program import Program, rewrite
 from costmodel.ir.step import PINNED, Step, Value
 from costmodel.ir.tensor import BITS
 from costmodel.ir.work import Kind, Trait, Work
+from costmodel.ops.fusion import fuse, operands_of
 from costmodel.passes.composites import DEQUANTIZE, QUANTIZE, integers_behind
 from costmodel.passes.folding import fold_and_quantise_weights
+from costmodel.passes.padding import fold_padding
 from costmodel.passes.siblings import merge_siblings
 from costmodel.passes.spellings import einsum_as_matmul
 from costmodel.runtimes.built_ahead import (
@@ -55,6 +59,7 @@ def _lower(program: Program, target: Builder) -> None:
 
     _pin_unsupported(program)
     einsum_as_matmul(program)
+    fold_padding(program)
     _read_integers(program)
     fuse_calls(program, target, fuses_attention)
     _choose_precisions(program, target)
@@ -64,9 +69,11 @@ def _lower(program: Program, target: Builder) -> None:
     _add_quantised_residuals(program)
     concatenate_in_place(program)
     _vectorise_pools(program)
+    _pack_filters(program)
     store_viewed_outputs(program, target)
     # Norms and softmaxes stay library kernels when they take in a residual sum or quantise their result.
     fuse_kernels(program, target, _joins, library_kinds=(Kind.NORM, Kind.SOFTMAX))
+    _merge_convolutions(program)
 
 
 def _is_unsupported(op: str) -> bool:
@@ -142,6 +149,38 @@ def _vectorise_pools(program: Program) -> None:
     for step in program.steps:
         if (work := work_of(step)).kind is Kind.POOL and Trait.CHANNELS_LAST in work.traits:
             step.work = work.with_traits(Trait.VECTORISED)
+
+
+def _pack_filters(program: Program) -> None:
+    """The builder pads and transforms them ahead. A lone convolution is the library's bare kernel."""
+    convolutions = [step for step in program.steps if work_of(step).conv and work_of(step).weight_bytes]
+    for step in convolutions if len(convolutions) > 1 else ():
+        step.work = work_of(step).with_traits(Trait.PREPACKED)
+
+
+def _merge_convolutions(program: Program) -> None:
+    """Those that read one image alone, with one window and one epilogue, run as one with all their filters."""
+    families: dict[Hashable, list[Step]] = {}
+    for step in program.steps:
+        work, images = work_of(step), [v for v in step.inputs if v and not v.tensor.constant]
+        if work.conv and work.conv.groups == len(images) == len(step.outputs) == 1 and step.op != PINNED:
+            window, result = work.conv._replace(out_channels=0), step.output.tensor.dtype
+            families.setdefault((*images, window, step.label, work.dtype, result, step.repeats), []).append(
+                step
+            )
+    for steps in (steps for steps in families.values() if len(steps) > 1):
+        operands, results = operands_of(steps), [step.output for step in steps]
+        works = list(map(work_of, steps))
+        work = fuse(works, [v.tensor for v in operands], [v.tensor for v in results])
+        filters = sum(each.conv.out_channels for each in works if each.conv)
+        assert work.conv
+        merged = program.fuse(steps, steps[0].op, operands, steps[0].attrs, outputs=results)
+        merged.label, merged.position = steps[0].label, steps[0].position
+        merged.work = work._replace(
+            conv=work.conv._replace(out_channels=filters),
+            gemms=(work.gemms[0]._replace(n=filters),),
+            elements=sum(each.elements for each in works),
+        )
 
 
 def _joins(group: Group, step: Step) -> bool:

@@ -89,6 +89,5 @@ class StagesCopies(Protocol):
 class DependsOnHost(Protocol):
     """A time model whose host launches the kernels."""
 
-    #: The factor by which the host's times may be off.
-    @property
-    def host_spread(self) -> float: ...
+    def host_spread(self, is_measured: bool) -> float:
+        """The factor by which the host's times may be off. `is_measured`: the user's `host_cpu` is."""

@@ -4,6 +4,7 @@ import pytest
 
 import costmodel
 from costmodel.zoo.builder import Builder
+from tests.builders import Graph
 
 
 def block():
@@ -120,3 +121,32 @@ def test_attention_costs_the_same_however_it_is_spelled(runtime):
         for masking in maskings
     ]
     assert times_s == pytest.approx([times_s[0]] * 6)
+
+
+def convolutions(*filters, pad=False):
+    """Each reads one image, and ends in a Relu."""
+    g = Graph()
+    x = g.input("x", 1, 64, 14, 14)
+    if pad:
+        x = g.op("padded", "Pad", x, g.constant("pads", [0, 0, 1, 1, 0, 0, 1, 1]))
+    for place, (count, side) in enumerate(filters):
+        g.op(
+            f"y{place}", "Relu", g.op(f"conv{place}", "Conv", x, g.weight(f"w{place}", count, 64, side, side))
+        )
+    return costmodel.estimate(g, "t4", runtime="tensorrt", dtype="float32")
+
+
+def test_tensorrt_runs_like_convolutions_of_one_image_as_one():
+    merged, wide = convolutions((32, 1), (96, 1), (8, 3)), convolutions((128, 1), (8, 3))
+    assert len(merged.kernels) == 2 and merged.macs == wide.macs
+    assert merged.latency_s == pytest.approx(wide.latency_s)
+
+
+def test_tensorrt_takes_a_pad_into_its_convolution():
+    assert convolutions((8, 3), pad=True).kernels.op.tolist() == ["Conv+Relu"]
+
+
+def test_float32_attention_is_noted_where_it_weighs():
+    est = costmodel.estimate("bert_base", "t4", batch=8, dims={"seq": 1024})
+    assert not est.inaccurate_nodes and est.interval_s is None
+    assert any("attention in float32" in note for note in est.notes)

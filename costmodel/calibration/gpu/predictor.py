@@ -235,6 +235,9 @@ def _host_counts(observation: Observation) -> tuple[list[float], list[float]]:
         for name, share in issue_terms(host, kernels[0][0]).items():
             lead[name] += share
             issuing[name] -= share
+    if observation.timing == "event":
+        # The second event is recorded when the call has returned, and the kernel runs meanwhile.
+        issuing["call_overhead_us"] = lead["call_overhead_us"] = lead["call_overhead_us"] / 2
     if host.interprets and not observation.is_model:
         # A kernel that is timed alone has no model's Python around it.
         lead["python_us"] = issuing["python_us"] = 0.0

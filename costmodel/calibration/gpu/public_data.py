@@ -87,6 +87,10 @@ class Graphs:
     def __contains__(self, model: str) -> bool:
         return model in self._paths or model in self.checked_graphs
 
+    def is_as_timm_runs_it(self, model: str) -> bool:
+        """The graphs for the small batches have their attention unfused, as those sources ran it."""
+        return model in self and "small_batch" not in self._paths.get(model, Path()).parts[-2:]
+
     def __getitem__(self, model: str) -> CheckedGraph:
         if model not in self.checked_graphs:
             self.checked_graphs[model] = checked_graph_of(self._paths[model])
@@ -123,7 +127,7 @@ def transformer_timings(path: Path, graphs: Graphs) -> list[ModelTiming]:
 def image_timings(path: Path, graphs: Graphs, estimator: Estimator) -> list[ModelTiming]:
     """The rows of each card's newest PyTorch by mode and layout, where the graph is the network timed."""
     columns = ("runtime", "layout", "img_size", "params_m", "gmacs")
-    rows = list(_inference_rows(path, columns, lambda cells: cells["model"] in graphs))
+    rows = list(_inference_rows(path, columns, lambda cells: graphs.is_as_timm_runs_it(cells["model"])))
     newest: dict[tuple[str, ...], list[int]] = {}
     for row in rows:
         newest[_setting(row)] = max(newest.get(_setting(row), []), _version(row))

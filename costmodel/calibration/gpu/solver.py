@@ -21,7 +21,7 @@ _ROBUST_SCALE = 0.05
 _USUAL_ERROR = 0.05
 #: The place of that level among all of them.
 _ARCHITECTURES = 2
-_MOST_ROUNDS = 25
+_MOST_ROUNDS, _MOST_ROUNDS_FROM_A_GUESS = 25, 6
 _SMALL_GAIN = 1e-4
 _LONGEST_STEP = 0.7
 _DAMPINGS = (0.003, 0.03, 0.3, 3.0, 30.0)
@@ -101,7 +101,7 @@ def solve(
     logs = unknowns.logs(guess or [])
     cost, errors = judged(logs)
     least_damping = 0
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MOST_ROUNDS if guess is None else _MOST_ROUNDS_FROM_A_GUESS):
         robust = weights * _ROBUST_SCALE / np.hypot(errors, _ROBUST_SCALE)
         curvature, gradient = _normal_equations(predictor, unknowns, logs, errors, robust)
         for tried in range(least_damping, len(_DAMPINGS)):

@@ -14,8 +14,6 @@ from costmodel.timing.gpu.launch import Algorithm, Demand, slower
 _FACTS = gpu_facts().attention
 #: The major compute capabilities on which cuDNN's flash kernel, which takes a mask, comes first.
 _CUDNN_FIRST = (9, 10)
-#: The measured whole models with 16-bit attention that flash cannot run reach these sizes.
-_CHECKED_KEYS, _CHECKED_HEAD = 512, 64
 
 
 class AttentionKernel(Enum):
@@ -47,21 +45,20 @@ def attention_kernel(work: Work, device: Device) -> AttentionKernel | None:
 
 
 def attention_caveats(work: Work, kernel: AttentionKernel, cores: Cores) -> tuple[Caveat, ...]:
-    """Single kernels were measured only as flash in 16 bits, without a mask."""
-    shape, masked = work.attention, Trait.MASK in work.traits
+    """Single kernels were measured only as flash in 16 bits, without a mask. Whole models check others."""
+    shape, masked, is_wide = work.attention, Trait.MASK in work.traits, element_bytes(work.dtype) > 2
     assert shape
+    kind = "in float32" if is_wide else "with a mask" if masked else "without a flash kernel"
     if kernel is AttentionKernel.UNFUSED:
         case = "that no fused kernel takes, priced as two products and a softmax"
-    elif element_bytes(work.dtype) > 2:
-        case = "in float32"
-    elif not cores.tensor:
+    elif not (cores.tensor or is_wide):
         case = "without tensor cores"
-    elif kernel is AttentionKernel.FLASH and not masked:
+    elif kernel is AttentionKernel.FLASH and not (masked or is_wide):
         return ()
-    elif max(shape.head_size, shape.value_size) > _CHECKED_HEAD:
-        case = f"{'with a mask' if masked else 'without a flash kernel'} and with heads above {_CHECKED_HEAD}"
-    elif shape.kv_len > _CHECKED_KEYS:
-        case = f"{'with a mask' if masked else 'without a flash kernel'} over more than {_CHECKED_KEYS} keys"
+    elif max(shape.head_size, shape.value_size) > _FACTS.checked_head:
+        case = f"{kind} and with heads above {_FACTS.checked_head}"
+    elif shape.kv_len > _FACTS.checked_keys:
+        case = f"{kind} over more than {_FACTS.checked_keys} keys"
     else:
         return ()
     fix = 'dtype="float16" without a mask on compute capability 8.0 or later, or measure it'

@@ -46,7 +46,8 @@ class TiledGemm(NamedTuple):
 
     def demand(self, card: Card) -> Demand:
         terms = card.terms
-        chip_s = self._fastest_s(card) * (1.0 + terms["unaligned_penalty"] * self.unaligned)
+        penalty = terms["unaligned_penalty" if card.cores.tensor else "plain_unaligned_penalty"]
+        chip_s = self._fastest_s(card) * (1.0 + penalty * self.unaligned)
         if not card.cores.tensor:
             rows_in_flight = card.least(self.rows, _FACTS.wave_rows * card.sms**0.5)
             spanned_mib = rows_in_flight * self.k * self.operand_bytes / 2**20
@@ -148,7 +149,8 @@ def tiled_gemm(
         reread_bytes=m * n * k * batch * size,
         kept_bytes=min(m, n) * k * size,
         rows=float(m + n),
-        preludes=0.0,
+        # A float8 product first gathers its scales.
+        preludes=float(tile_set == "float8"),
     )
 
 

@@ -58,34 +58,26 @@ class Launch(NamedTuple):
             )
             dram_bytes = dram_bytes + weights * overflow(rivals / card.weight_room)
         once_s, l2_s = dram_bytes * card.byte_s, (activations + weights) * card.l2_byte_s
-        durations = []
+        terms, durations = card.terms, []
+        reached = terms["dram_efficiency"] * (terms["matrix_dram_efficiency"] if multiplies else 1.0)
         for algorithm in algorithms:
             latency_s, chip_s, arithmetic_s, extra_dram_s = algorithm.demand(card)
             latency_s = latency_s + card.launch_s
             dram_s = once_s + extra_dram_s
-            if multiplies:
-                durations.append(_multiplying(card, latency_s, chip_s, arithmetic_s, dram_s, l2_s))
-            else:
-                memory_s = slower(dram_s / card.terms["dram_efficiency"], l2_s)
-                durations.append((latency_s + slower(chip_s, memory_s), chip_s, memory_s, latency_s))
+            memory_s = slower(dram_s / reached, l2_s)
+            drawn_s = card.core_load * arithmetic_s if multiplies else card.plain_load * chip_s
+            load = (drawn_s + card.dram_load * dram_s) / (latency_s + slower(chip_s, memory_s))
+            compute_s = chip_s * slower(1.0, load * load) ** (terms["throttle"] / 2)
+            both_s = (
+                _overlapped(compute_s, memory_s, terms["overlap"])
+                if multiplies
+                else slower(compute_s, memory_s)
+            )
+            durations.append((latency_s + both_s, compute_s, memory_s, latency_s))
         return durations
 
 
-def _multiplying(
-    card: Card,
-    latency_s: Number,
-    chip_s: Number,
-    arithmetic_s: Number,
-    dram_s: Number,
-    l2_s: Number,
-) -> Duration:
-    terms = card.terms
-    memory_s = slower(dram_s / (terms["dram_efficiency"] * terms["matrix_dram_efficiency"]), l2_s)
-    unthrottled_s = latency_s + slower(chip_s, memory_s)
-    load = (card.core_load * arithmetic_s + card.dram_load * dram_s) / unthrottled_s
-    slowdown = slower(1.0, load * load) ** (terms["throttle"] / 2)
-    compute_s = chip_s * slowdown
+def _overlapped(compute_s: Number, memory_s: Number, overlap: Number) -> Number:
     # Shares keep the powers within a float's range, whatever the exponent.
-    both_s, order = compute_s + memory_s + 1e-15, 1.0 + terms["overlap"]
-    joined = ((compute_s / both_s) ** order + (memory_s / both_s) ** order) ** (1.0 / order)
-    return latency_s + both_s * joined, compute_s, memory_s, latency_s
+    both_s, order = compute_s + memory_s + 1e-15, 1.0 + overlap
+    return both_s * ((compute_s / both_s) ** order + (memory_s / both_s) ** order) ** (1.0 / order)

@@ -42,9 +42,9 @@ def _output_element_bytes(work: Work, elements: int) -> float:
 def _convolution(work: Work, conv: Conv, cores: Cores, traffic: tuple[float, float]) -> Plan:
     channels_last = Trait.CHANNELS_LAST in work.traits
     if is_depthwise(conv):
-        return [(Launch((depthwise(conv, channels_last),), *traffic), 1)]
+        return [(Launch((depthwise(conv, work.traits, element_bytes(work.dtype)),), *traffic), 1)]
     output_bytes = _output_element_bytes(work, conv.batch * conv.out_channels * prod(conv.output))
-    algorithms = dense_algorithms(cores, conv, output_bytes, channels_last)
+    algorithms = dense_algorithms(cores, conv, output_bytes, work.traits)
     launches = [(Launch(algorithms, *traffic, multiplies=True), 1)]
     if cores.tensor and not channels_last:
         launches += [(change, 1) for change in layout_changes(conv, work)]

@@ -85,7 +85,7 @@ def _streaming(work: Work, elements: int) -> Streaming:
         rows = elements / max(work.row, 1)
         return Streaming((("cast_cycles", elements),), operations, (("quantise_row_cycles", 1),), rows)
     if Trait.VECTORISED in traits:
-        return Streaming((("element_cycles", max(work.simple_ops, elements)),), operations)
+        return Streaming((("element_cycles", max(work.simple_ops, elements) * _words(work)),), operations)
     if Trait.GENERATED in traits:
         loads = elements * work.row / 2 if kind is Kind.POOL else elements
         cost = "generated_cycles" if kind not in _REDUCING else "generated_reduce_cycles"
@@ -94,6 +94,11 @@ def _streaming(work: Work, elements: int) -> Streaming:
         row = work.row or elements
         return Streaming((), operations, _row_costs(work, row), elements / row)
     return Streaming(_element_costs(work, kind, elements), operations)
+
+
+def _words(work: Work) -> float:
+    """A vectorised loop handles narrow elements side by side, four bytes as one."""
+    return element_bytes(work.dtype) / 4
 
 
 def _row_costs(work: Work, row: int) -> Costs:
@@ -124,6 +129,8 @@ def _element_costs(work: Work, kind: Kind, elements: int) -> Costs:
         cost = "strided_cycles"
     elif kind is Kind.COPY and Trait.FILL not in traits:
         cost = "copy_cycles"
+    elif Trait.CAST in traits:
+        cost = "cast_cycles"
     else:
-        cost = "cast_cycles" if Trait.CAST in traits else "element_cycles"
+        return ("element_cycles", elements * _words(work)), ("special_cycles", work.special_ops)
     return (cost, elements), ("special_cycles", work.special_ops)
