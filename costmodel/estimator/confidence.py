@@ -149,6 +149,7 @@ def notes(run: Run) -> Iterator[str]:
     launched = {setup.name for setup in run.setups if setup.is_launched}
     attending_s = sum([t.duration_s for t in run.order if t.lane in launched and _is_float32_attention(t)])
     if attending_s > _MOST_UNVALIDATED_SHARE * run.latency_s:
-        yield f"No measurement checks fused attention in float32, which is {attending_s / run.latency_s:.0%} of the time."
+        share = attending_s / run.latency_s
+        yield f"No measurement checks fused attention in float32, which is {share:.0%} of the time."
     if _waiting_s(run) > _NOTED_WAIT_SHARE * run.latency_s:
         yield _HOST_BOUND

@@ -159,7 +159,7 @@ def _pack_filters(program: Program) -> None:
 
 
 def _merge_convolutions(program: Program) -> None:
-    """Those that read one image alone, with one window and one epilogue, run as one with all their filters."""
+    """Those that read one image alone, with one window and epilogue, run as one with all their filters."""
     families: dict[Hashable, list[Step]] = {}
     for step in program.steps:
         work, images = work_of(step), [v for v in step.inputs if v and not v.tensor.constant]

@@ -41,3 +41,9 @@ def test_the_cores_take_over_the_boards_power_unless_they_were_fitted_again():
 def test_a_calls_time_is_shared_among_the_layers_of_software():
     layers = {"driver_issue_us": 4.0, "dispatch_us": 2.0, "layer_dispatch_us": 14.0}
     assert current_values({"issue_us": 6.0, "norm_issue_us": 20.0}, None) == layers
+
+
+def test_fitting_again_leaves_only_todays_terms():
+    row = {"m": 4096, "n": 4096, "k": 4096, "dtype": "fp16", "timing": "graph", "latency_us": 3500}
+    values = costmodel.fit_card(CALIBRATED, [row]).fitted.values
+    assert set(values) <= set(TERMS) and "plain_core_watts" in values

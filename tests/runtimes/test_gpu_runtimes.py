@@ -147,6 +147,8 @@ def test_tensorrt_takes_a_pad_into_its_convolution():
 
 
 def test_float32_attention_is_noted_where_it_weighs():
-    est = costmodel.estimate("bert_base", "t4", batch=8, dims={"seq": 1024})
+    g = Graph()
+    g.op("y", "Attention", *(g.input(name, 8, 12, 512, 64) for name in "qkv"))
+    est = costmodel.estimate(g, "t4")
     assert not est.inaccurate_nodes and est.interval_s is None
     assert any("attention in float32" in note for note in est.notes)

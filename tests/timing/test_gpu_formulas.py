@@ -235,8 +235,20 @@ def test_winograd_takes_16_multiplies_for_36_or_36_for_144():
 
 
 def test_a_depthwise_convolution_pays_for_outputs_and_taps():
-    work = convolution(3, depthwise=True)("float16", 1, 100, 100)
-    assert us(work, depthwise_cycles=1, depthwise_tap_cycles=1) == 10 + 90
+    work = convolution(3, depthwise=True)("float16", 1, 100, 200)
+    assert us(work, depthwise_cycles=1, depthwise_tap_cycles=1) == 20 + 180
+
+
+def test_a_depthwise_convolution_without_a_tuned_kernel_takes_a_general_loop():
+    odd, wide = (convolution(side, depthwise=True)("float16", 1, 100, n) for side, n in ((3, 100), (9, 200)))
+    assert us(odd, planar_depthwise_tap_cycles=1) == 90 and us(wide, wide_depthwise_tap_cycles=1) == 1620
+    assert us(odd.with_traits(Trait.PREPACKED), depthwise_tap_cycles=1) == 90
+
+
+def test_a_card_at_its_power_limit_slows_its_pointwise_kernels_too():
+    """The plain cores would draw 400 W, four times the limit."""
+    work = loop(Kind.ELEMENTWISE, 0)("float32", 10_000, 1000)
+    assert us(work, FAST_MEMORY | {"power_w": 100}, element_cycles=1, plain_core_watts=4, throttle=0.5) == 200
 
 
 def test_attention_runs_a_block_of_queries_on_each_sm():

@@ -11,6 +11,7 @@ from costmodel.common.errors import DeviceError, FileError
 from costmodel.hardware import catalog
 from costmodel.hardware.catalog import DeviceLike
 from costmodel.hardware.gpu_fit import TERMS, GpuFit
+from costmodel.hardware.gpu_migration import current_values
 from costmodel.hardware.spec import Device
 from costmodel.timing.gpu.terms import shipped_defaults, term_values
 
@@ -60,7 +61,7 @@ def _fit(device: Device, observations: list[Observation], data: str) -> Device:
         rows=earlier.rows + len(observations),
         model_rows=earlier.model_rows,
         median_error=round(float(np.median(np.abs(errors))), 4),
-        values={**earlier.values, **own_values(start, factors)},
+        values={**current_values(earlier.values, device.power_w), **own_values(start, factors)},
     )
     return device.replace(fitted=fit)
 
