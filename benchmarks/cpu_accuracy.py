@@ -9,6 +9,7 @@ this machine, and scored on the models of other families.
 """
 
 import argparse
+import math
 import pickle
 import warnings
 from functools import cache
@@ -20,7 +21,7 @@ import pandas as pd
 import costmodel
 from benchmarks.cpu_networks import KEPT_ASIDE
 from benchmarks.models import bindings_of, model_files
-from costmodel.calibration.cpu.trials import running_s
+from costmodel.measuring.other_processes import running_s
 from costmodel.measuring.runnable_model import prepare
 
 #: Their sizes depend on the weights, which the files lack; and float16 runs as casts around float32.
@@ -29,6 +30,8 @@ QUANTISED = ("minilm_int8", "minilm_q4", "smollm2_int4_decode")
 MOST_MACS, MOST_MACS_IN_A_BATCH, MOST_WEIGHT_BYTES = 9e9, 1e9, 4e8
 #: Many short turns, so that each model meets a quiet moment of a shared machine.
 ROUNDS = 10
+#: In memory at a time.
+MOST_SESSIONS = 16
 #: A short model needs several runs to fill the caches again after the others.
 SHORTEST_TURN_S = 0.06
 #: Otherwise the idle threads of one session spin on while the next is timed.
@@ -86,6 +89,11 @@ def turn(session, threads):
 
 
 def fastest_s(cases):
+    parts = math.ceil(len(cases) / MOST_SESSIONS)
+    return {case: s for part in range(parts) for case, s in in_turns(cases[part::parts]).items()}
+
+
+def in_turns(cases):
     sessions = {
         case: prepare(case.path, **case.bindings).runnable.open(case.threads, config=CONFIG) for case in cases
     }
@@ -126,12 +134,6 @@ def show(table):
             f"{group:<24}{len(rows):>7}{rows['error'].abs().mean():>8.1%}"
             f"{one_rate_error(rows):>10.1%}{rows['covered'].mean():>9.0%}  {worst(rows)}"
         )
-
-
-def profiles_of(cases):
-    """Of each, the faster of two measurements that lie some time apart."""
-    rounds = [[costmodel.measure(case.path, **case.bindings) for case in cases] for _ in range(2)]
-    return [min(profiles, key=lambda profile: profile.latency_s) for profiles in zip(*rounds, strict=True)]
 
 
 def show_refined(times_s, profiles, names):
@@ -182,7 +184,9 @@ def main():
     show(table_of(times_s, spec))
     if arguments.refine:
         teachers = [case for case in cases if case.group in ONE_THREAD and case.path.stem in TEACHERS]
-        profiles = kept(arguments.keep, "profiles", lambda: profiles_of(teachers))
+        profiles = kept(
+            arguments.keep, "profiles", lambda: [costmodel.measure(c.path, **c.bindings) for c in teachers]
+        )
         show_refined(times_s, dict(zip(teachers, profiles, strict=True)), arguments.refine)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from costmodel.common.errors import GraphError, check_choice
 from costmodel.common.extras import require
 from costmodel.ir.tensor import Array
+from costmodel.measuring.other_processes import wall_and_running_s
 from costmodel.profiles.readers.events import Event, spans
 
 #: Its status codes, our temporary path, and the place and signature of the C++ function that failed.
@@ -82,12 +83,10 @@ class Session:
         with self._running():
             return list(self.native.run(outputs, self.model.feeds))
 
-    def time_s(self) -> float:
-        """The wall time of one more run."""
+    def wall_and_running_s(self, threads: int) -> tuple[float, float]:
+        """Of one more run."""
         with self._running():
-            start = perf_counter()
-            self.native.run(None, self.model.feeds)
-            return perf_counter() - start
+            return wall_and_running_s(lambda: self.native.run(None, self.model.feeds), threads)
 
     def _running(self) -> Any:
         remedy = "Check dims= and shapes=; if the inputs' values matter, give them in values= or inputs=."
@@ -95,7 +94,7 @@ class Session:
 
 
 class Recording:
-    """A session with the profiler on. Call `session.time_s()` for each run, then `events()` once."""
+    """A session with the profiler on. Run `session`, then call `events()` once."""
 
     def __init__(self, runnable: Runnable, threads: int = 1, provider: str = "cpu", **settings: Any) -> None:
         self._folder = TemporaryDirectory(prefix="costmodel-")

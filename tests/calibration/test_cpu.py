@@ -1,6 +1,3 @@
-import sys
-import time
-
 import numpy as np
 import pytest
 
@@ -8,7 +5,7 @@ import costmodel
 from costmodel.calibration.cpu.datasheet import host_device
 from costmodel.calibration.cpu.fitting import Observation, fit
 from costmodel.calibration.cpu.host_cpu import all_probes
-from costmodel.calibration.cpu.trials import Bench, running_s
+from costmodel.calibration.cpu.trials import Bench
 from costmodel.timing.cpu.model import CpuModel
 from costmodel.timing.model import Conditions, Host
 
@@ -52,12 +49,3 @@ def test_the_fit_recovers_a_machine_whose_products_are_slow():
 def test_wrong_arguments_are_refused_by_name(options):
     with pytest.raises(costmodel.CostModelError, match=next(iter(options))):
         costmodel.calibrate(**options)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux times a thread finely")
-def test_one_thread_is_not_charged_for_the_time_in_which_it_did_not_run():
-    assert (
-        running_s(lambda: time.sleep(0.05), threads=1)
-        < 0.025
-        < running_s(lambda: time.sleep(0.05), threads=2)
-    )

@@ -1,12 +1,10 @@
 """Timing probes in onnxruntime, each as an ONNX model with its own buffers."""
 
 import mmap
-import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from math import ceil, prod
 from tempfile import TemporaryDirectory
-from time import perf_counter, thread_time
 
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
@@ -19,6 +17,7 @@ from costmodel.hardware.spec import Device
 from costmodel.ir.program import Program
 from costmodel.ir.tensor import CODES, Array, Tensor
 from costmodel.ir.work import Work
+from costmodel.measuring.other_processes import running_s
 from costmodel.measuring.session import Runnable
 from costmodel.runtimes.onnxruntime.pipeline import ONNXRUNTIME
 from costmodel.timing.cpu.machine import MIB
@@ -162,15 +161,6 @@ class Trial:
             times.append(running_s(self.run, self.threads))
         self.cold_s.append(times[0])
         self.warm_s.append(min(times[1:]))
-
-
-def running_s(run: Callable[[], object], threads: int) -> float:
-    """The time of one call. On one thread, less the spells in which other processes had its core."""
-    own_start, start = thread_time(), perf_counter()
-    run()
-    wall_s, own_s = perf_counter() - start, thread_time() - own_start
-    # Other systems count a thread's time in coarse ticks.
-    return min(wall_s, own_s) if threads == 1 and sys.platform == "linux" and own_s else wall_s
 
 
 class Bench:

@@ -17,6 +17,7 @@ from costmodel.estimator.sources import GraphLike
 from costmodel.ir.tensor import Shape
 from costmodel.measuring.onnxruntime.kernel_origins import trace_origins
 from costmodel.measuring.onnxruntime.tensor_facts import real_shapes, value_ranges
+from costmodel.measuring.other_processes import without_interruptions
 from costmodel.measuring.runnable_model import Prepared, prepare
 from costmodel.measuring.session import Recording, Session, optional_part, provider_name
 from costmodel.measuring.this_machine import executed_nodes, release_free_memory, resident_bytes
@@ -34,6 +35,12 @@ _USUAL_EVENTS = 30_000
 _NOISY = 1.25
 #: Shorter runs vary that much on a quiet machine too.
 _STEADY_S = 1e-3
+#: Even the fastest run took this much longer than its thread ran.
+_INTERRUPTED = 1.1
+_HAD_THE_CORE = (
+    "Other processes had the core during every run. The latency leaves those spells out, and the times of "
+    "long kernels are only approximate. Measure again on an idle machine."
+)
 #: The providers that compile nothing, as TensorRT, OpenVINO and QNN do.
 _RUN_NODE_BY_NODE = ("cpu", "cuda", "rocm")
 _COMPILED = "The provider may compile several nodes into one kernel, which then names none of them."
@@ -55,12 +62,14 @@ def measure_onnxruntime(
     provider = provider_name(provider).removesuffix("ExecutionProvider").lower()
     prepared = prepare(graph, **preparation)
     facts = model_facts(prepared.analysis.ideal())
-    setup_s, times_s, growth_bytes = _end_to_end(prepared, threads, provider, warmup, runs)
+    setup_s, times_s, own_s, growth_bytes = _end_to_end(prepared, threads, provider, warmup, runs)
+    # A thread also sleeps while a GPU works.
+    interrupted = provider == "cpu" and min(times_s) > _INTERRUPTED * own_s
     profile = Profile(
         name=prepared.runnable.name,
         source="measure",
         kernels=kernel_table([]),
-        latency_s=min(times_s),
+        latency_s=own_s if interrupted else min(times_s),
         run_times_s=tuple(times_s),
         setup_s=setup_s,
         memory_growth_bytes=growth_bytes,
@@ -73,14 +82,14 @@ def measure_onnxruntime(
         operators=facts.operators,
         dims=dict(prepared.analysis.program().dims),
         shapes={name: feed.shape for name, feed in prepared.runnable.feeds.items() if hasattr(feed, "shape")},
-        notes=tuple(_notes(prepared, times_s)),
+        notes=(*_notes(prepared, times_s), *(_HAD_THE_CORE,) * interrupted),
     )
     doubts = list(prepared.doubts)
     with optional_part("its tensors' shapes", doubts):
         # A provider that compiles the graph shows no node's shapes.
         profile.shapes = real_shapes(prepared, threads, provider if provider in _RUN_NODE_BY_NODE else "cpu")
     with optional_part("its kernels", doubts):
-        run, profile.precision = _profiled(prepared, threads, provider, len(times_s))
+        run, profile.precision = _profiled(prepared, threads, provider, len(times_s), interrupted)
         profile.kernels = kernel_table(_with_work(run.kernels, _settled(prepared, profile.shapes)))
         profile.profiled_latency_s = run.time_s
         profile.notes += run.notes
@@ -94,27 +103,32 @@ def measure_onnxruntime(
 
 def _end_to_end(
     prepared: Prepared, threads: int, provider: str, warmup: int, runs: int | None
-) -> tuple[float, list[float], int]:
-    """(set-up time, each run's time, memory growth), with the profiler off."""
+) -> tuple[float, list[float], float, int]:
+    """Unprofiled: the set-up, each run's time, the least that its thread ran, the growth of memory."""
     release_free_memory()
     before = resident_bytes()
     session = prepared.runnable.open(threads, provider)
-    _times_s(session, warmup)
-    times_s = _times_s(session, runs or _FEWEST_RUNS)
-    while runs is None and len(times_s) < _MOST_RUNS and sum(times_s) < _RUNS_S:
-        times_s.append(session.time_s())
-    return session.setup_s, times_s, max(resident_bytes() - before, 0)
+    _times_s(session, warmup, threads)
+    timed = _times_s(session, runs or _FEWEST_RUNS, threads)
+    while runs is None and len(timed) < _MOST_RUNS and sum(own_s for _, own_s in timed) < _RUNS_S:
+        timed += _times_s(session, 1, threads)
+    times_s, own_s = zip(*timed, strict=True)
+    return session.setup_s, list(times_s), min(own_s), max(resident_bytes() - before, 0)
 
 
-def _times_s(session: Session, runs: int) -> list[float]:
-    return [session.time_s() for _ in range(runs)]
+def _times_s(session: Session, runs: int, threads: int) -> list[tuple[float, float]]:
+    """Each run's time, and the part of it in which its thread ran."""
+    return [session.wall_and_running_s(threads) for _ in range(runs)]
 
 
-def _profiled(prepared: Prepared, threads: int, provider: str, timed_runs: int) -> tuple[Run, str | None]:
+def _profiled(
+    prepared: Prepared, threads: int, provider: str, timed_runs: int, interrupted: bool
+) -> tuple[Run, str | None]:
     """The fastest profiled run's time and order with each kernel's own fastest time, and the precision."""
     recording, optimised = _recording(prepared, threads, provider)
     nodes = max(executed_nodes(prepared.analysis.ideal()), 1)
-    _times_s(recording.session, 1 + max(min(timed_runs, _MOST_PROFILED_RUNS, _USUAL_EVENTS // nodes), 1))
+    count = 1 + max(min(timed_runs, _MOST_PROFILED_RUNS, _USUAL_EVENTS // nodes), 1)
+    own_s = min(running for _, running in _times_s(recording.session, count, threads))
     events = recording.events()
     runs = runs_in(events)[1:]
     if not runs:
@@ -127,6 +141,8 @@ def _profiled(prepared: Prepared, threads: int, provider: str, timed_runs: int) 
         kernels = _with_origins(kernels, prepared.weightless.graph, optimised)
     differ = len({tuple(kernel.output_shapes for kernel in run.kernels) for run in runs}) > 1
     notes = runs[0].notes + (_SHAPES_DIFFER,) * differ + (_COMPILED,) * (optimised is None)
+    if interrupted:
+        return Run(own_s, without_interruptions(kernels, own_s), notes), precision_in(events)
     return Run(min(run.time_s or 0.0 for run in runs), kernels, notes), precision_in(events)
 
 
