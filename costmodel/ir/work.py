@@ -74,6 +74,8 @@ class Trait(StrEnum):
     DEPTHWISE = auto()
     #: A convolution that first unfolds its input into a buffer.
     IM2COL = auto()
+    #: A 3x3 convolution that multiplies transformed tiles, with fewer multiplications and larger weights.
+    WINOGRAD = auto()
     #: A norm without the mean.
     RMS = auto()
     #: A pool or reduction that compares instead of adding.
@@ -143,6 +145,7 @@ class Routine(StrEnum):
     EINSUM = auto()
     ELU = auto()
     ERF = auto()
+    ERRATIC_BRANCH = auto()
     EXP = auto()
     EXPAND = auto()
     FAST_GELU = auto()

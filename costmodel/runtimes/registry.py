@@ -19,6 +19,7 @@ _HOMES = {
     "vllm-v0": "engines.lowering:VLLM_V0",
     "sglang": "engines.lowering:SGLANG",
     "tensorrt-llm": "engines.lowering:TENSORRT_LLM",
+    "ncnn": "ncnn:NCNN",
     "aot": "accelerator.compiler:AHEAD_OF_TIME",
 }
 RUNTIME_NAMES = tuple(_HOMES)

@@ -154,6 +154,21 @@ def test_a_planar_convolution_is_unfolded_into_a_product():
     assert ns(work, {"im2col.element": 1}) == 64 * 90 and ns(work, {"gemm.mac": 1}) == 6 * 64 * 90
 
 
+def test_winograd_takes_the_tile_that_saves_most_once_its_weights_are_paid_for():
+    """60 x 60 outputs are 100 tiles of 6 x 6, with 64 products each. 8 x 8 take tiles of 2 x 2, with 16."""
+    large, small = (convolution(3, traits=[Trait.WINOGRAD])("float32", 1, side, 16) for side in (60, 8))
+    assert (
+        ns(large, {"gemm.mac": 1}) == 100 * 64 * 16 * 16 and ns(large, {"winograd.element": 1}) == 6400 * 32
+    )
+    assert ns(small, {"gemm.dram_weight_byte": 1}, resident_bytes=99 * MIB) == 16 * 4 * 16 * 16
+
+
+def test_attention_s_projections_are_three_tasks_a_head():
+    work = attention()("float32", 1, 96, 96, 16)
+    work = work._replace(gemms=(Gemm(96, 48, 16), *work.gemms))
+    assert ns(work, {"gemm.mac": 1}, threads=4) == 96 * 96 * 32 + 96 * 48 * 16 / 3
+
+
 def test_a_head_of_attention_is_one_threads_task():
     work, costs = attention()("float32", 2, 96, 96, 16), {"gemm.mac": 1, "attention.score": 8}
     assert ns(work, costs, threads=4) == 96 * 96 * (2 * 16 + 8)

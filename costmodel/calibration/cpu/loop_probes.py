@@ -187,9 +187,10 @@ def _branching_probes() -> Iterator[Probe]:
     for rows, length, kept in ((20, 20_000, 10), (12, 8000, 200), (6000, 10, 2), (1000, 100, 4)):
         yield Probe("loop", op("TopK", Input((rows, length)), ints(kept), outputs=2), single=True)
     for channels in (20, 36):
-        # A fifth are negative, since the signs of real activations are far from a coin's toss.
-        source = Input((1, channels, 100, 100), bounds=(-0.4, 1.6))
-        yield Probe("loop", op("PRelu", source, Weight((channels, 1, 1))), threaded=True, single=True)
+        # A fifth of an image is negative at random, and a third of a signal. No real one is a coin's toss.
+        for space, bounds in (((100, 100), (-1, 4)), ((10_000,), (-1, 2))):
+            source = Input((1, channels, *space), bounds=bounds)
+            yield Probe("loop", op("PRelu", source, Weight((1,))), threaded=channels > 20, single=True)
 
 
 def loop_probes(sizes: Sizes) -> Iterator[Probe]:

@@ -14,7 +14,6 @@ _OPS_BY_ROUTINE = {
     Routine.ARITHMETIC: "Abs Add And Clip Mean Mul Neg Not Or Relu Sub Sum Xor",
     Routine.SELECT: "Equal Greater GreaterOrEqual HardSigmoid IsInf IsNaN Less LessOrEqual ThresholdedRelu",
     Routine.BLEND: "Ceil Floor LeakyRelu Max Min Round Softsign",
-    Routine.BRANCH: "PRelu",
     Routine.HARD_SWISH: "HardSwish",
     Routine.DIVIDE: "Div Reciprocal Sqrt",
     Routine.EXP: "Exp",
@@ -251,6 +250,11 @@ def _transpose(work: Work, node: Node) -> Routine:
     return Routine.TRANSPOSE_ELEMENTS if work.row <= 1 else Routine.TRANSPOSE_BLOCKS
 
 
+def _prelu(work: Work, node: Node) -> Routine:
+    """It branches on each sign. Neighbours in an image are alike far more often than features or frames."""
+    return Routine.BRANCH if len(node.input(0).shape) > 3 else Routine.ERRATIC_BRANCH
+
+
 def _concat(work: Work, node: Node) -> Routine:
     """Parts that are one element wide are interleaved by a plain loop, like that of a scalar cast."""
     return Routine.CONVERT_SCALAR if work.row == 1 else Routine.CONCAT
@@ -271,6 +275,7 @@ _CHOICES: dict[str, Callable[[Work, Node], Routine | None]] = {
     "CumSum": _cumulate,
     "Einsum": _einsum,
     "Gelu": _gelu,
+    "PRelu": _prelu,
     "Pow": _power,
     "Slice": _slice,
     "Transpose": _transpose,

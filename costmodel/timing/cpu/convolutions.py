@@ -26,6 +26,9 @@ _ACCUMULATORS_THAT_FILL_THE_PIPELINE = 8
 #: The pointwise kernel sums this many input channels before it stores.
 _POINTWISE_CHANNELS = 128
 _MOST_TAPS_COUNTED = 128
+_WINOGRAD_TILES = (2, 4, 6)
+#: Fetching a weight takes about as long as multiplying it by this many rows.
+_ROWS_A_WEIGHT_COSTS = 8
 #: A planar pool has vector loops up to this window and this stride along a row.
 _WIDEST_VECTOR_POOL, _LONGEST_VECTOR_STRIDE = 32, 2
 
@@ -199,11 +202,27 @@ def _transposed(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:
     _await_planes(usage, work, gemm, machine, written=4 * patches)
 
 
+def _winograd(usage: Usage, work: Work, conv: Conv, machine: Machine) -> None:
+    """A tile of t x t outputs takes (t + 2)^2 products. Larger tiles save more, but have larger weights."""
+
+    def product(side: int) -> Gemm:
+        tile_count = conv.batch * prod(ceil_div(size, side) for size in conv.output)
+        return Gemm(tile_count, conv.out_channels, conv.in_channels, (side + 2) ** 2)
+
+    gemm = min(map(product, _WINOGRAD_TILES), key=lambda gemm: gemm.batch * (gemm.m + _ROWS_A_WEIGHT_COSTS))
+    sgemm(usage.compute, gemm, machine, packing=None)
+    usage.compute["winograd.element"] += gemm.batch * gemm.m * (gemm.n + gemm.k)
+    usage.share = machine.share(gemm.batch)
+    await_weights(usage, "gemm", work.weight_bytes * gemm.batch / prod(conv.kernel), machine)
+
+
 def float_convolution(usage: Usage, work: Work, machine: Machine) -> None:
     conv = work.conv
     assert conv is not None
     if conv.transposed:
         _transposed(usage, work, conv, machine)
+    elif Trait.WINOGRAD in work.traits:
+        _winograd(usage, work, conv, machine)
     elif Trait.NCHWC not in work.traits:
         _unfolded(usage, work, conv, machine)
     elif Trait.DEPTHWISE in work.traits:

@@ -156,11 +156,22 @@ def block_quantized_product(usage: Usage, work: Work, machine: Machine) -> None:
     await_weights(usage, "nbits", work.weight_bytes, machine)
 
 
-def _prepacked(amounts: Amounts, gemm: Gemm, work: Work, machine: Machine) -> None:
+def _by_weights(amounts: Amounts, gemm: Gemm, work: Work, machine: Machine) -> None:
+    """Only a plain RNN's were not packed when the model was loaded."""
     if Trait.QUANTIZED in work.traits:
         igemm(amounts, gemm, work)
     else:
-        sgemm(amounts, gemm, machine, packing=None)
+        sgemm(
+            amounts, gemm, machine, packing="gemm.transposed_element" if work.routine is Routine.RNN else None
+        )
+
+
+def _apart(usage: Usage, gemm: Gemm, work: Work, machine: Machine, share: float) -> None:
+    """A product in a phase of its own, which the threads split otherwise and which hides no traffic."""
+    amounts = Usage().compute
+    _by_weights(amounts, gemm, work, machine)
+    for term, amount in amounts.items():
+        usage.serial[term] += amount * share
 
 
 def attention(usage: Usage, work: Work, machine: Machine) -> None:
@@ -174,7 +185,8 @@ def attention(usage: Usage, work: Work, machine: Machine) -> None:
     sgemm(usage.compute, scores, machine, packing="gemm.transposed_element")
     sgemm(usage.compute, mixing, machine, packing="gemm.packed_element")
     for projection in work.gemms[:-2]:
-        _prepacked(usage.compute, projection, work, machine)
+        # Each head's queries, keys and values are three tasks.
+        _apart(usage, projection, work, machine, machine.share(3 * heads))
         await_weights(usage, "gemm", work.weight_bytes, machine)
     routine = work.routine or Routine.ATTENTION
     score_count = heads * shape.q_len * shape.kv_len
@@ -196,15 +208,11 @@ def recurrent(usage: Usage, work: Work, machine: Machine) -> None:
     last = work.gemms[-1]
     usage.share = gemm_share(last, machine)
     for gemm in work.gemms:
-        # The inputs of all steps are projected first, which hides none of the traffic of the steps.
-        is_projection = gemm.steps == 1 < gemm.m and gemm is not last
-        amounts = Usage().compute if is_projection else usage.compute
-        if work.routine is Routine.RNN:
-            sgemm(amounts, gemm, machine, packing="gemm.transposed_element")
+        if gemm.steps == 1 < gemm.m and gemm is not last:
+            # The inputs of all steps are projected first.
+            _apart(usage, gemm, work, machine, gemm_share(gemm, machine))
         else:
-            _prepacked(amounts, gemm, work, machine)
-        for term, amount in amounts.items() if is_projection else ():
-            usage.serial[term] += amount * gemm_share(gemm, machine)
+            _by_weights(usage.compute, gemm, work, machine)
         _reuse_weights(usage, gemm, gemm.n * gemm.k * (1 if Trait.QUANTIZED in work.traits else 4), machine)
     cell = work.routine if work.routine in (Routine.GRU, Routine.RNN) else "recurrent"
     usage.serial[f"{cell}.gate_op"] += work.special_ops

@@ -22,7 +22,8 @@ def works_of(op, shape, *constants, **attrs):
 @pytest.mark.parametrize(
     ("routine", "op", "shape", "constants", "attrs"),
     [
-        (Routine.BRANCH, "PRelu", (8, 8), [(8,)], {}),
+        (Routine.BRANCH, "PRelu", (1, 3, 8, 8), [(3, 1, 1)], {}),
+        (Routine.ERRATIC_BRANCH, "PRelu", (8, 8), [(8,)], {}),
         (Routine.BLEND, "LeakyRelu", (8, 8), [], {}),
         (Routine.TRANSPOSE, "Transpose", (9, 4, 6, 2), [], {"perm": (0, 2, 1, 3)}),
         (Routine.TRANSPOSE_ROWS, "Transpose", (9, 4, 6, 8), [], {"perm": (0, 2, 1, 3)}),
