@@ -9,6 +9,7 @@ from costmodel import serving
 from costmodel.reports.html.folding import MOST_BOXES, boxes_of, fold
 from costmodel.reports.html.graph import graph_data
 from costmodel.reports.overviews import charts_of, overview_of
+from tests.builders import Graph
 from tests.reports.results import SMALL_LLM, awkward_graph, result_of
 
 
@@ -102,6 +103,14 @@ def test_a_sweep_has_a_chart_against_each_key_of_the_spec():
     spec = {"memory_bandwidth_gb_s": [100, 200], "memory_gib": [0.5, 2]}
     titles = charts(costmodel.sweep(awkward_graph(), "l4", spec=spec))
     assert sum(title.startswith("Latency against") for title in titles) == 2
+
+
+def test_a_sweep_with_a_graph_that_takes_no_time_has_a_page(tmp_path):
+    idle = Graph(name="idle")
+    idle.op("same", "Identity", idle.input("x", 4))
+    table = costmodel.sweep([idle, awkward_graph()], ["l4", "t4"], runtime="plain")
+    assert table["latency_s"][0] == 0 and len(charts(table)["Throughput a second"].traces[0]["x"]) == 2
+    assert "Cost against latency" in costmodel.write_report(table, tmp_path / "a.html").read_text()
 
 
 def folded(modules):

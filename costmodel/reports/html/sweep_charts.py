@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from math import inf, nan
 
 import pandas as pd
 
@@ -32,6 +33,7 @@ _FIGURES = {
 
 
 def sweep_charts(table: pd.DataFrame) -> Iterator[Chart]:
+    table = table.replace({"throughput_per_s": {inf: nan}})  # of a graph that takes no time
     keys = varied(table)
     sizes = [
         key for key in keys if key in settings(table) and is_numeric(table[key]) and table[key].gt(0).all()
