@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,7 +74,9 @@ def is_numeric(column: pd.Series) -> bool:
 
 
 def heading(column: str) -> str:
-    short = column.replace("_gb_s", " GB/s").removesuffix("_s").removesuffix("_bytes")
+    short = (
+        re.sub("_per_s$", "/s", column).replace("_gb_s", " GB/s").removesuffix("_s").removesuffix("_bytes")
+    )
     return _HEADINGS.get(column) or printable(short.replace("_", " "))
 
 

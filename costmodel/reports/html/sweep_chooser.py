@@ -20,7 +20,7 @@ _WAYS = {
     *Options.__annotations__,
     *Device.model_fields,
     *(f.name for c in (Parallel, Training) for f in fields(c)),
-}
+} - {"training"}
 
 
 def chooser_data(sweep: pd.DataFrame) -> Json | None:

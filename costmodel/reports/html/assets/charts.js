@@ -2,8 +2,7 @@
 
 // The buttons are named, because plotly.js also has one that uploads the chart.
 const CHART_CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
-const NARROW = 480;
-const LEGEND_ROW = 20;
+const [LEGEND_ROW, LEGEND_KEY, LETTER, AXIS] = [20, 44, 7, 110];
 const figures = new Map();
 
 function themeColour(variable) {
@@ -20,15 +19,22 @@ function themed(value, isColour = false) {
   return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, key === "picks" ? item : themed(item, key.includes("color"))]));
 }
 
+// Once a legend wraps, plotly.js makes every entry as wide as the widest.
+function legendRows(traces, chartWidth) {
+  const widths = traces.filter((trace) => trace.name).map((trace) => LEGEND_KEY + LETTER * trace.name.length);
+  const room = chartWidth - AXIS;
+  if (widths.reduce((a, b) => a + b, 0) <= room) return 1;
+  return Math.ceil(widths.length / Math.max(Math.floor(room / Math.max(...widths)), 1));
+}
+
 function plot(element, figure = figures.get(element)) {
   figures.set(element, figure);
   const { data, layout } = themed(figure);
   // A finger must scroll the page. The chart's buttons still zoom.
   if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
-  // On a narrow screen the legend takes several rows, and must not take them from the chart.
-  const entries = layout.showlegend && element.clientWidth < NARROW ? data.filter((trace) => trace.name).length : 0;
-  layout.height += LEGEND_ROW * Math.ceil(entries / 2);
-  if (entries) layout.legend.maxheight = 0.8;
+  // A legend of several rows must not take them from the chart.
+  layout.height += LEGEND_ROW * (layout.showlegend ? legendRows(data, element.clientWidth) - 1 : 0);
+  layout.legend.maxheight = 0.8;
   element.style.height = `${layout.height}px`;
   return Plotly.react(element, data, layout, CHART_CONFIG);
 }

@@ -63,10 +63,12 @@ function costGraph(graph) {
     const [name, time] = element.querySelectorAll("text");
     const room = width - 28 - time.getComputedTextLength();
     for (const part of [name.lastChild, name.firstChild]) {
-      let kept = [...part.textContent].slice(0, 60);
+      // Paths differ at their ends, and lists of operators at their starts.
+      const isPath = part.textContent.includes(".");
+      let kept = isPath ? [...part.textContent].slice(-60) : [...part.textContent].slice(0, 60);
       while (kept.length && name.getComputedTextLength() > room) {
-        kept = kept.slice(0, kept.length > 4 ? -2 : 0);
-        part.textContent = kept.length ? `${kept.join("")}\u2026` : "";
+        kept = kept.length <= 4 ? [] : isPath ? kept.slice(2) : kept.slice(0, -2);
+        part.textContent = kept.length ? (isPath ? ["\u2026", ...kept] : [...kept, "\u2026"]).join("") : "";
       }
     }
   }
