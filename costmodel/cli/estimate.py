@@ -99,12 +99,13 @@ def report_command(
     """Print a saved report, or write it in another format."""
     import pandas as pd
 
-    from costmodel.estimator.kernel_tables import KernelTables
+    from costmodel.estimator.result import Estimate
+    from costmodel.profiles.profile import Profile
     from costmodel.reports.saved import read_report
     from costmodel.reports.text.sweep import failures, sweep_text
 
     result = read_report(file)
-    if isinstance(result, KernelTables):
+    if isinstance(result, Estimate | Profile):
         text = common.with_tables(result, False, tables, ops, sort, depth, top)
     elif any(flag is not None for flag in (tables, ops, sort, depth, top)):
         raise OptionError(f"{file} holds no estimate or profile, so the table flags do not apply. Drop them.")

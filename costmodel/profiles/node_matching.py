@@ -42,5 +42,5 @@ def match_nodes(after: Sequence[NodeRow], before: Sequence[NodeRow]) -> list[Pai
                 partners[alike.popleft().name] = node, level
             else:
                 unmatched.append(node)
-    pairs = [(node, *partners.get(node.name, (None, ""))) for node in before]
-    return [Pair(new, old, level) for old, new, level in pairs] + [Pair(new, None, "") for new in unmatched]
+    pairs = [(node, partners.get(node.name, (None, ""))) for node in before]
+    return [Pair(new, old, level) for old, (new, level) in pairs] + [Pair(new, None, "") for new in unmatched]

@@ -85,8 +85,8 @@ def test_a_training_step_shows_its_phases_and_kinds_of_memory():
     assert totals(step)["Time by phase"] == pytest.approx(step.latency_s)
     assert [trace["name"] for trace in drawn["Timeline"].traces] == ["forward", "backward", "optimizer"]
     assert max(drawn["Memory over time"].traces[-1]["y"]) * 2**30 == pytest.approx(step.peak_memory_bytes)
-    boxes = [(box["label"], box["aside"]) for box in graph_data(step)["views"][0]["boxes"]]
-    assert boxes.index(("model", "forward")) < boxes.index(("lm_head", "backward"))
+    modules = [dict(view["facts"]).get("module", "") for view in graph_data(step)["views"]]
+    assert {module.partition(".")[0] for module in modules} - {"optimizer"} == {"", "forward", "backward"}
 
 
 def test_a_parallel_step_shows_each_stage():
