@@ -112,7 +112,7 @@ def _by_name(
     if len(pinned) == len(steps):
         return pinned, homes
     if placement != "auto" and len(members) > 1:
-        loose = [step.name for step in steps if step not in pinned]
+        loose = list(dict.fromkeys(step.name for step in steps if step not in pinned))
         raise OptionError(
             f"{len(loose)} node(s) have no device in the cluster, the first being {loose[0]!r}. "
             'Name one in placement=, where "*" stands for the rest, or use placement="auto".'
