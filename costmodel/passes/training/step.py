@@ -24,6 +24,8 @@ from costmodel.passes.training.update import Update, accumulate, add_optimizer
 
 _ON = Value("training_mode", known_tensor("bool", np.array(True)), (), Role.CONSTANT)
 _HALF_TYPES = frozenset({"float16", "bfloat16"})
+#: In place, these have a second gradient formula, which reads their result.
+_SLOPE_FROM_RESULT_IN_PLACE = frozenset({"LeakyRelu", "Elu", "Selu", "Celu"})
 
 
 class Setting(NamedTuple):
@@ -143,11 +145,13 @@ def _save_what_is_overwritten(
             (s, slot) for s in made for slot, value in enumerate(s.inputs) if value and value is source
         ]:
             assert source
-            saved = Value(f"{step.name}:saved", source.tensor, source.guesses)
-            copy = program.add(step, COPY, step.name, [source], [saved])
-            copy.position -= 1
-            if segment := segment_of.get(step):
-                segment.insert(segment.index(step), copy)
+            saved = step.output
+            if step.op not in _SLOPE_FROM_RESULT_IN_PLACE:
+                saved = Value(f"{step.name}:saved", source.tensor, source.guesses)
+                copy = program.add(step, COPY, step.name, [source], [saved])
+                copy.position -= 1
+                if segment := segment_of.get(step):
+                    segment.insert(segment.index(step), copy)
             for reader, slot in slots:
                 program.set_input(reader, slot, saved)
 

@@ -119,6 +119,14 @@ def test_the_multiply_adds_and_the_peak_are_those_of_a_real_step(build, trained)
     assert est.peak_memory_bytes == pytest.approx(real.peak_bytes, rel=0.05)
 
 
+@pytest.mark.parametrize("name", ["LeakyReLU", "ELU", "SELU", "CELU", "SiLU", "ReLU6", "Hardswish", "Mish"])
+def test_an_activation_in_place_keeps_what_pytorch_keeps(name):
+    layers = [part for _ in range(4) for part in (nn.Linear(32, 32), getattr(nn, name)(inplace=True))]
+    module, inputs = nn.Sequential(*layers, nn.Linear(32, 2)), (torch.randn(2048, 32),)
+    est = costmodel.estimate(costmodel.from_torch(module, inputs), "rpi5", training=True)
+    assert est.peak_memory_bytes == pytest.approx(real_step(module, inputs).peak_bytes, rel=0.05)
+
+
 def test_a_frozen_convolution_peaks_with_the_copies_that_onednn_makes():
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4)]
     module = nn.Sequential(nn.Conv2d(16, 32, 3).requires_grad_(False), *head)
