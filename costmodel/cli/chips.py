@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from costmodel.cli import common
+from costmodel.cli.flag_groups import Given, with_option_flags
 from costmodel.common.errors import OptionError
 
 if TYPE_CHECKING:
@@ -23,44 +24,28 @@ Parts = Annotated[
 ]
 
 
+@with_option_flags(without=("shapes", "values", "edits"))
 def pipeline_command(
     parts: Parts,
     device: common.DeviceName,
     fallback: common.Fallback = None,
     place: common.Place = None,
-    batch: common.Batch = None,
-    dims: common.Dims = None,
-    dtype: common.Dtype = None,
-    weight_dtype: common.WeightDtype = None,
-    runtime: common.RuntimeName = None,
-    cuda_graph: common.CudaGraph = None,
-    host_cpu: common.HostCpu = None,
-    threads: common.Threads = None,
-    include_transfers: common.IncludeTransfers = False,
     exact: Annotated[bool, typer.Option("--exact", help="Estimate every run of a part that grows.")] = False,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    *,
+    options: Given,
 ) -> None:
     """Predict models that run one after another, some of them many times, and each one's share."""
     from costmodel.planning.pipelines import estimate_pipeline
 
-    result = estimate_pipeline(
-        list(map(_part, parts)),
-        **common.with_fallback(device, fallback, place),
-        **common.binding_options(batch, dims, None, None),
-        dtype=dtype,
-        weight_dtype=weight_dtype,
-        runtime=runtime,
-        cuda_graph=cuda_graph,
-        host_cpu=common.name_or_number(host_cpu),
-        threads=threads,
-        include_transfers=include_transfers,
-        exact=exact,
-    )
+    options |= common.with_fallback(device, fallback, place)
+    result = estimate_pipeline(list(map(_part, parts)), **options, exact=exact)
     with common.then_written(result, reports):
         print(json.dumps(result.to_dict()) if as_json else result)
 
 
+@with_option_flags(without=("edits",))
 def size_command(
     parts: Parts,
     device: common.DeviceName,
@@ -71,27 +56,19 @@ def size_command(
     runs_per_s: Annotated[float | None, typer.Option(help="The fewest runs a second.")] = None,
     fallback: common.Fallback = None,
     place: common.Place = None,
-    batch: common.Batch = None,
-    dims: common.Dims = None,
-    shapes: common.Shapes = None,
-    values: common.Values = None,
-    dtype: common.Dtype = None,
-    weight_dtype: common.WeightDtype = None,
-    runtime: common.RuntimeName = None,
-    include_transfers: common.IncludeTransfers = False,
     output: Annotated[str | None, typer.Option("--output", "-o", help="Write the sized spec.")] = None,
     as_json: common.AsJson = False,
+    *,
+    options: Given,
 ) -> None:
     """Find the least of one key of a spec with which a model, or a pipeline of them, meets a limit."""
     from costmodel.hardware.spec_keys import spec_key
     from costmodel.planning.sizing import sized
 
     where = common.with_fallback(device, fallback, place)
-    options: Any = common.binding_options(batch, dims, shapes, values) | {"placement": where["placement"]}
-    options |= {"dtype": dtype, "weight_dtype": weight_dtype, "runtime": runtime}
-    options["include_transfers"] = include_transfers
+    placed: Any = options | {"placement": where["placement"]}
     models = parts[0] if len(parts) == 1 and not _settings(parts[0])[1] else list(map(_part, parts))
-    found = sized(models, where["device"], key, latency_s, runs_per_s, options)
+    found = sized(models, where["device"], key, latency_s, runs_per_s, placed)
     spec = spec_key(found.hardware, key).device_in(found.hardware)
     with common.then_saved({output: spec.save}):
         if as_json:

@@ -43,7 +43,9 @@ Dtype = Annotated[str | None, typer.Option(help="What-if precision, such as floa
 WeightDtype = Annotated[str | None, typer.Option(help="Weight-only quantisation, such as int4.")]
 RuntimeName = Annotated[
     str | None,
-    typer.Option("--runtime", help="plain, onnxruntime, pytorch, pytorch-compile, tensorrt or aot."),
+    typer.Option(
+        "--runtime", help="Who runs it: pytorch, pytorch-compile, onnxruntime, tensorrt, plain, and others."
+    ),
 ]
 CudaGraph = Annotated[
     bool | None,

@@ -7,10 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.cli import common, serving
+from costmodel.cli.flag_groups import Given, with_option_flags
 from costmodel.common.errors import OptionError
 from costmodel.common.files import write_text
 
 
+@with_option_flags(without=("batch", "edits", "include_transfers"))
 def command(
     ensemble: Annotated[str, typer.Argument(help="An ensemble's folder or config.pbtxt, or its repository.")],
     device: Annotated[
@@ -43,19 +45,11 @@ def command(
     cache_entries: serving.CacheEntries = None,
     min_compute_capability: serving.MinCapability = 6.0,
     auto_complete: serving.AutoComplete = True,
-    dims: common.Dims = None,
-    shapes: common.Shapes = None,
-    values: common.Values = None,
-    dtype: common.Dtype = None,
-    weight_dtype: common.WeightDtype = None,
-    runtime: common.RuntimeName = None,
-    cuda_graph: common.CudaGraph = None,
-    host_cpu: common.HostCpu = None,
-    threads: common.Threads = None,
-    layout: common.Layout = None,
     write_requests: serving.WriteRequests = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    *,
+    options: Given,
 ) -> None:
     """Predict latency and throughput for an ensemble, and find the model that limits it."""
     from costmodel.serving import read_stats, simulate_ensemble
@@ -83,14 +77,7 @@ def command(
         gpus=gpus,
         min_compute_capability=min_compute_capability,
         auto_complete=auto_complete,
-        **common.binding_options(None, dims, shapes, values),
-        dtype=dtype,
-        weight_dtype=weight_dtype,
-        runtime=runtime,
-        cuda_graph=cuda_graph,
-        host_cpu=common.name_or_number(host_cpu),
-        threads=threads,
-        layout=layout,
+        **options,
     )
     writers = {write_requests: lambda path: write_text(path, result.requests.to_csv(index=False))}
     with common.then_written(result, reports), common.then_saved(writers):

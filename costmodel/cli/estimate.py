@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.cli import budget, common
+from costmodel.cli.flag_groups import Given, with_option_flags
 from costmodel.cli.parallel_flags import Layouts, with_parallel_flags
 from costmodel.cli.training_flags import with_training_flags
 from costmodel.common.errors import OptionError
@@ -13,30 +14,18 @@ from costmodel.common.errors import OptionError
 
 @with_training_flags()
 @with_parallel_flags
+@with_option_flags()
 def estimate_command(
     model: common.Model,
     device: common.DeviceName,
     fallback: common.Fallback = None,
     place: common.Place = None,
-    batch: common.Batch = None,
-    dims: common.Dims = None,
-    shapes: common.Shapes = None,
-    values: common.Values = None,
     outputs: Annotated[
         list[str] | None, typer.Option("--output", help="Run only what this tensor needs. Repeatable.")
     ] = None,
-    dtype: common.Dtype = None,
-    weight_dtype: common.WeightDtype = None,
-    runtime: common.RuntimeName = None,
-    cuda_graph: common.CudaGraph = None,
-    host_cpu: common.HostCpu = None,
-    threads: common.Threads = None,
-    layout: common.Layout = None,
     policy: Annotated[
         str | None, typer.Option(help="first-ready, fifo, lifo, priority or composite.")
     ] = None,
-    edits: common.Edits = None,
-    include_transfers: common.IncludeTransfers = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail where a node would be inaccurate.")] = False,
     max_latency_s: budget.MaxLatency = None,
     max_memory_gib: budget.MaxMemory = None,
@@ -52,30 +41,15 @@ def estimate_command(
     reports: common.Reports = None,
     training: Any = None,
     layouts: Layouts | None = None,
+    *,
+    options: Given,
 ) -> None:
     """Predict a model's latency, bottleneck and memory on a device."""
     from costmodel.estimator.engine import estimate
 
     where = common.with_fallback(device, fallback, place) | (layouts.options(device) if layouts else {})
-    estimated = partial(
-        estimate,
-        device=where.pop("device"),
-        **where,
-        **common.binding_options(batch, dims, shapes, values),
-        outputs=outputs or None,
-        dtype=dtype,
-        weight_dtype=weight_dtype,
-        runtime=runtime,
-        cuda_graph=cuda_graph,
-        host_cpu=common.name_or_number(host_cpu),
-        threads=threads,
-        layout=layout,
-        policy=policy,
-        edits=common.parse_edits(edits),
-        include_transfers=include_transfers,
-        strict=strict,
-        training=training,
-    )
+    options |= where | {"outputs": outputs or None, "policy": policy, "strict": strict, "training": training}
+    estimated = partial(estimate, **options)
     text_of = partial(
         common.with_tables, as_json=as_json, tables=tables, ops=ops, sort=sort, depth=depth, top=top
     )

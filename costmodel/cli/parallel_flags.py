@@ -1,27 +1,20 @@
 """The flags that stand for `parallel=` and `Cluster.of`, which several commands share."""
 
-import inspect
-from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
 from costmodel.cli import common
+from costmodel.cli.flag_groups import Command, Given, flag_in, with_flags
 from costmodel.common.errors import OptionError
 
 if TYPE_CHECKING:
     from costmodel.hardware.cluster import UniformCluster
     from costmodel.hardware.parallel import Parallel
 
-Command = Callable[..., None]
-
-
-def _flag(kind: Any, flag: str, text: str) -> Any:
-    return Annotated[kind | None, typer.Option(flag, help=text, rich_help_panel="Several devices")]
-
-
+_flag = partial(flag_in, "Several devices")
 _COUNTS = {
     "count": ("--devices", "How many of the device there are. Those that no split takes are replicas."),
     "dp": ("--dp", "Replicas, which share the batch."),
@@ -69,26 +62,15 @@ class Layouts(NamedTuple):
 
 def with_parallel_flags(command: Command) -> Command:
     """The flags take the place of a command's `layouts` parameter, which gets Layouts or None."""
-
-    @wraps(command)
-    def flagged(**given: Any) -> None:
-        fields = {name: value for name in _FLAGS if (value := given.pop(name)) not in (None, [])}
-        if fields and given.get("fallback"):
-            raise OptionError("A layout needs identical devices, so it cannot be given with --fallback.")
-        command(**given, layouts=_layouts(fields) if fields else None)
-
-    signature = inspect.signature(command, eval_str=True)
-    parameters = [p for p in signature.parameters.values() if p.name != "layouts"] + [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _FLAGS.items()
-    ]
-    flagged.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    flagged.__annotations__ = {p.name: p.annotation for p in parameters}
-    return flagged
+    return with_flags("layouts", _FLAGS, _layouts)(command)
 
 
-def _layouts(fields: dict[str, Any]) -> Layouts:
+def _layouts(fields: Given, others: Given) -> Layouts | None:
     """Every combination that is a layout. Where none is, the first one's error stands."""
+    if not fields:
+        return None
+    if others.get("fallback"):
+        raise OptionError("A layout needs identical devices, so it cannot be given with --fallback.")
     counts = {
         name: [common.whole_number(flag, text) for text in common.items(flag, fields[name])]
         for name, (flag, _) in _COUNTS.items()

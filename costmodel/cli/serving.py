@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from costmodel.cli import common
+from costmodel.cli.flag_groups import Given, with_option_flags
 from costmodel.common.errors import OptionError
 from costmodel.common.files import write_text
 
@@ -35,8 +36,11 @@ CacheEntries = Annotated[int | None, typer.Option(help="The response cache's siz
 AutoComplete = Annotated[bool, typer.Option(help="Whether the server completes configs.")]
 WriteRequests = Annotated[str | None, typer.Option(help="Write each request's record as CSV.")]
 
+_SET_BY_THE_SERVER = ("batch", "cuda_graph", "edits", "include_transfers")
+
 
 @app.command()
+@with_option_flags(without=_SET_BY_THE_SERVER)
 def simulate(
     config: Annotated[str, typer.Argument(help="A config.pbtxt, a model's folder, or a model repository.")],
     model: Annotated[
@@ -64,21 +68,14 @@ def simulate(
     cache_entries: CacheEntries = None,
     min_compute_capability: MinCapability = 6.0,
     auto_complete: AutoComplete = True,
-    dims: common.Dims = None,
-    shapes: common.Shapes = None,
-    values: common.Values = None,
-    dtype: common.Dtype = None,
-    weight_dtype: common.WeightDtype = None,
-    runtime: common.RuntimeName = None,
-    host_cpu: common.HostCpu = None,
-    threads: common.Threads = None,
-    layout: common.Layout = None,
     compare: Annotated[str | None, typer.Option(help="Set a server's statistics beside the result.")] = None,
     write_requests: WriteRequests = None,
     write_stats: Annotated[str | None, typer.Option(help="Write Triton's statistics JSON.")] = None,
     write_metrics: Annotated[str | None, typer.Option(help="Write Triton's Prometheus metrics.")] = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    *,
+    options: Given,
 ) -> None:
     """Predict latency and throughput for a config and a workload."""
     from costmodel import serving
@@ -88,10 +85,7 @@ def simulate(
     workload = _workload(rate, clients, replay, duration_s, request_size, seed, requests)
     loaded = serving.read_config(config, model=name, version=version)
     measured = _stats_of(loaded, compare, version) if compare else None
-    options = common.binding_options(None, dims, shapes, values)
-    options |= {"dtype": dtype, "weight_dtype": weight_dtype, "runtime": runtime}
-    options |= {"threads": threads, "layout": layout, "host_cpu": common.name_or_number(host_cpu)}
-    if batch_stats is not None and (model or any(options.values())):
+    if batch_stats is not None and (model or options):
         raise OptionError("--batch-stats gives measured times, so --model and its options do not apply.")
     result = serving.simulate(
         loaded,
@@ -125,6 +119,7 @@ def simulate(
 
 
 @app.command()
+@with_option_flags(without=_SET_BY_THE_SERVER)
 def plan(
     model: Annotated[str, typer.Argument(help="An ONNX file, a zoo name, or a Triton model's folder.")],
     devices: Annotated[list[str], typer.Option("--device", "-d", help="A candidate. Repeatable.")],
@@ -140,24 +135,20 @@ def plan(
     execution_overhead_s: ExecutionOverhead = 0.0,
     request_overhead_s: RequestOverhead = 0.0,
     min_compute_capability: MinCapability = 6.0,
-    dims: common.Dims = None,
-    shapes: common.Shapes = None,
-    values: common.Values = None,
     dtype: Annotated[
         list[str] | None, typer.Option(help="Precisions to try: stored,int8. Default: stored and float16.")
     ] = None,
-    weight_dtype: common.WeightDtype = None,
     runtime: Annotated[
         list[str] | None, typer.Option(help="Runtimes to try. Default: the model's usual one and tensorrt.")
     ] = None,
-    host_cpu: common.HostCpu = None,
     threads: Annotated[
         list[str] | None, typer.Option(help="CPU threads to try: 1,4. Default: the powers of two.")
     ] = None,
-    layout: common.Layout = None,
     write_config: Annotated[str | None, typer.Option(help="Write the winning config.pbtxt.")] = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
+    *,
+    options: Given,
 ) -> None:
     """Find the fewest or cheapest devices, and the settings, that meet a p99 limit at a rate."""
     from costmodel import serving
@@ -178,13 +169,10 @@ def plan(
         execution_overhead_s=execution_overhead_s,
         request_overhead_s=request_overhead_s,
         min_compute_capability=min_compute_capability,
-        **common.binding_options(None, dims, shapes, values),
+        **options,
         dtype=parse_precisions("--dtype", dtype) or None,
-        weight_dtype=weight_dtype,
         runtime=common.items("--runtime", runtime) or None,
-        host_cpu=common.name_or_number(host_cpu),
         threads=[common.whole_number("--threads", n) for n in common.items("--threads", threads)] or None,
-        layout=layout,
     )
     writers = {write_config if result.best else None: result.write_config}
     with common.then_saved(writers), common.then_written(result, reports):

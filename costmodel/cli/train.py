@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.cli import common, sweep
+from costmodel.cli.flag_groups import Given, with_option_flags
 from costmodel.cli.training_flags import graph_to_train, with_training_flags
 from costmodel.common.errors import OptionError
 
@@ -19,6 +20,7 @@ def _fixing(text: str) -> Any:
 
 
 @with_training_flags(always=True)
+@with_option_flags(without=("edits", "include_transfers"))
 def command(
     model: Annotated[
         str, typer.Argument(help="A language model's config.json or its folder, or what `estimate` takes.")
@@ -37,18 +39,9 @@ def command(
     tokens: Annotated[str | None, typer.Option(help="The length of the run: 300e9 or 300B.")] = None,
     samples: Annotated[str | None, typer.Option(help="The length of the run, in samples.")] = None,
     price: Annotated[float | None, typer.Option(help="One device's cost an hour.")] = None,
-    dims: common.Dims = None,
-    shapes: common.Shapes = None,
-    values: common.Values = None,
-    dtype: common.Dtype = None,
-    weight_dtype: common.WeightDtype = None,
     runtime: Annotated[
         str | None, typer.Option(help="pytorch (the default), pytorch-compile or megatron.")
     ] = None,
-    cuda_graph: common.CudaGraph = None,
-    host_cpu: common.HostCpu = None,
-    threads: common.Threads = None,
-    layout: common.Layout = None,
     dp: Annotated[sweep.Many, _fixing("Replicas.")] = None,
     tp: Annotated[sweep.Many, _fixing("Devices that split each layer.")] = None,
     pp: Annotated[sweep.Many, _fixing("Stages of the pipeline.")] = None,
@@ -69,6 +62,8 @@ def command(
     as_json: common.AsJson = False,
     reports: common.Reports = None,
     training: Any = None,
+    *,
+    options: Given,
 ) -> None:
     """Find the layouts of a training step that fit, fastest first, with the days and the cost of the run."""
     from costmodel.hardware.cluster import Cluster
@@ -76,8 +71,8 @@ def command(
 
     counts = {"dp": dp, "tp": tp, "pp": pp, "cp": cp, "ep": ep, "zero": zero}
     counts |= {"virtual_stages": virtual_stages, "micro_batch": micro_batch}
-    options = common.binding_options(batch, dims, shapes, values)
-    if seq is not None and options["dims"].setdefault("seq", seq) != seq:
+    options["batch"] = batch
+    if seq is not None and options.setdefault("dims", {}).setdefault("seq", seq) != seq:
         raise OptionError(f"--seq {seq} contradicts --dim seq={options['dims']['seq']}.")
     options |= {name: _numbers(f"--{name.replace('_', '-')}", texts) for name, texts in counts.items()}
     options |= {"tokens": _length("--tokens", tokens), "samples": _length("--samples", samples)}
@@ -90,13 +85,7 @@ def command(
             training=training,
             price=price,
             executor=executor,
-            dtype=dtype,
-            weight_dtype=weight_dtype,
             runtime=runtime,
-            cuda_graph=cuda_graph,
-            host_cpu=common.name_or_number(host_cpu),
-            threads=threads,
-            layout=layout,
             recompute=common.items("--recompute", recompute) or None,
             sequence_parallel=sequence_parallel,
             overlap_tp=overlap_tp,

@@ -1,27 +1,19 @@
 """The flags that stand for `training=`, which several commands share."""
 
-import inspect
 import os
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Sequence
+from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from costmodel.cli import common
+from costmodel.cli.flag_groups import Decorator, Given, flag_in, with_flags
 from costmodel.common.errors import OptionError
 
 if TYPE_CHECKING:
     from costmodel.passes.training.options import Training
 
-Command = Callable[..., None]
-
-
-def _flag(kind: Any, flag: str, text: str) -> Any:
-    return Annotated[kind | None, typer.Option(flag, help=text, rich_help_panel="Training")]
-
-
+_flag = partial(flag_in, "Training")
 #: By the field of Training that each sets.
 _FLAGS = {
     "optimizer": _flag(str, "--optimizer", "sgd, adam, adamw (the default), lion or none."),
@@ -42,37 +34,22 @@ _SWITCH = _flag(bool, "--training", "Estimate a training step. Any other trainin
 _NUMBERS, _PATTERNS = ("micro_batch", "lora_rank"), ("trainable", "lora_targets")
 
 
-def with_training_flags(many: bool = False, always: bool = False) -> Callable[[Command], Command]:
+def with_training_flags(many: bool = False, always: bool = False) -> Decorator:
     """The flags take the place of a command's `training` parameter, which gets a Training or None.
 
     With `many`, commas make lists, and it gets a list of every combination. A command that
-    `always` trains has no --training. A flag that the command defines itself stays its own.
+    `always` trains has no --training.
     """
 
-    def decorate(command: Command) -> Command:
-        signature = inspect.signature(command, eval_str=True)
-        flags = {name: flag for name, flag in _FLAGS.items() if name not in signature.parameters}
+    def read(fields: Given, others: Given) -> Any:
+        found = _trainings(fields) if always or fields.pop("training", False) or fields else []
+        if len(found) > 1 and not many:
+            raise OptionError("Only 'costmodel sweep' takes a list of training settings.")
+        if found and not always:
+            others |= {name: _to_train(others[name]) for name in ("model", "models") if name in others}
+        return found if len(found) > 1 else next(iter(found), None)
 
-        @wraps(command)
-        def flagged(**given: Any) -> None:
-            fields = {name: value for name in flags if (value := given.pop(name)) is not None}
-            found = _trainings(fields) if always or given.pop("training") or fields else []
-            if len(found) > 1 and not many:
-                raise OptionError("Only 'costmodel sweep' takes a list of training settings.")
-            if found and not always:
-                given |= {name: _to_train(given[name]) for name in ("model", "models") if name in given}
-            command(**given, training=found if len(found) > 1 else next(iter(found), None))
-
-        added = flags if always else {"training": _SWITCH, **flags}
-        parameters = [p for p in signature.parameters.values() if p.name != "training"] + [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            for name, annotation in added.items()
-        ]
-        flagged.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        flagged.__annotations__ = {p.name: p.annotation for p in parameters}
-        return flagged
-
-    return decorate
+    return with_flags("training", _FLAGS if always else {"training": _SWITCH, **_FLAGS}, read)
 
 
 def graph_to_train(model: str, seq: int | None = None, attention: str | None = None) -> Any:
