@@ -36,7 +36,7 @@ def written_attentions(program: Program) -> Iterator[WrittenAttention]:
         if before and after:
             operands = [*before[0].inputs, after[-1].inputs[1]]
             shapes = [value.tensor.shape for value in operands if value and not value.tensor.constant]
-            if len(shapes) == 3 and _attend(*shapes) and _in_place_of(*shapes, after[-1].output):
+            if len(shapes) == 3 and _attend(*shapes) and _in_place_of(shapes[0], shapes[2], after[-1].output):
                 yield WrittenAttention(softmax, (*before, softmax, *after))
 
 
@@ -45,7 +45,7 @@ def _attend(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...]
     return is_batched and key[-1] == value[-2] and all(query + key + value)
 
 
-def _in_place_of(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...], result: Value) -> bool:
+def _in_place_of(query: tuple[int, ...], value: tuple[int, ...], result: Value) -> bool:
     return result.tensor.shape == (*query[:-1], value[-1])
 
 
