@@ -35,12 +35,12 @@ class HostPart(NamedTuple):
     waiting_s: float
     issuing_s: float
 
-    def interval_s(self, band: tuple[float, float], host_spread: float) -> tuple[float, float]:
+    def interval_s(self, band: tuple[float, float], host_spread: tuple[float, float]) -> tuple[float, float]:
         """The run lasts as long as the slower of device and host, and each may be off by its own factor."""
         latency_s, waiting_s, issuing_s = self
         busy_s = latency_s - waiting_s
-        low_s = max(busy_s * band[0], issuing_s / host_spread)
-        return min(low_s, latency_s * band[0]), max(latency_s * band[1], issuing_s * host_spread)
+        low_s = max(busy_s * band[0], issuing_s / host_spread[0])
+        return min(low_s, latency_s * band[0]), max(latency_s * band[1], issuing_s * host_spread[1])
 
 
 def host_part(run: Run) -> HostPart:
@@ -59,7 +59,9 @@ def interval_s(run: Run) -> tuple[float, float] | None:
     if band is None or not _is_validated(run):
         return None
     host = setup.settings.host_cpu
-    spread = model.host_spread(bool(host and host.is_measured)) if isinstance(model, DependsOnHost) else 1.0
+    spread = (
+        model.host_spread(bool(host and host.is_measured)) if isinstance(model, DependsOnHost) else (1, 1)
+    )
     return host_part(run).interval_s(band, spread)
 
 

@@ -55,6 +55,7 @@ TERMS: dict[str, Term] = {
     "dram_efficiency": Term(
         0.85, "share of the datasheet bandwidth that streaming reaches", 0.04, 0.05, most=0.95
     ),
+    "ecc_cost": Term(0.1, "extra DRAM time where error correction shares the bandwidth"),
     "fabric_exponent": Term(0.4, "exponent by which an SM's links grow with its share of the DRAM bandwidth"),
     "matrix_dram_efficiency": Term(
         1.0, "a matrix kernel's DRAM rate over that of streaming", 0.08, 0.05, most=1.05
@@ -113,15 +114,14 @@ TERMS: dict[str, Term] = {
     "kv_split_us": Term(3.0, "joining the parts of attention that is split along the keys", 0.4),
     # Everything else
     "element_cycles": Term(0.1, "four bytes of a vectorised pointwise kernel"),
-    "strided_cycles": Term(0.85, "an element of a broadcasting, strided or gathering kernel", 0.15),
-    "special_cycles": Term(0.15, "an exp, erf, tanh or power", 0.5),
+    "strided_cycles": Term(0.85, "an element of a broadcasting, strided or gathering kernel"),
+    "special_cycles": Term(0.15, "an exp, erf, tanh or power", 0.1),
     "generated_cycles": Term(0.15, "an element of a kernel that a compiler generated"),
     "generated_reduce_cycles": Term(0.3, "the same where it also reduces"),
     "cast_cycles": Term(0.4, "an element of a pointwise kernel that converts types"),
     "copy_cycles": Term(0.4, "an element of a concatenation or padding"),
     "transpose_cycles": Term(1.3, "an element of a copy that changes the innermost axis"),
-    "batch_norm_cycles": Term(0.3, "an element of an inference BatchNorm, channels last"),
-    "planar_batch_norm_cycles": Term(0.3, "the same, channels first"),
+    "batch_norm_cycles": Term(0.3, "an element of an inference BatchNorm"),
     "plane_cycles": Term(30.0, "starting on one channel's plane"),
     "pool_tap_cycles": Term(0.4, "an element of a pooling window, channels last"),
     "planar_pool_tap_cycles": Term(0.5, "the same, channels first"),
@@ -163,18 +163,21 @@ class GpuFit(BaseModel):
     values: TermValues = {}
 
 
+Spread = Annotated[float, Field(ge=1)]
+
+
 class Spreads(BaseModel):
     """The factors, up and down, that held 88% of the whole models that were left out of a fit."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    measured_card: float = Field(ge=1)
-    datasheet_card: float = Field(ge=1)
+    measured_card: Spread
+    datasheet_card: Spread
     #: On the kernels of an engine, a session or a CUDA graph, which whole sources were left out for.
-    engine: float = Field(ge=1)
-    #: On the host's time: without `host_cpu`, and with it set from another model on that machine.
-    unknown_host: float = Field(ge=1)
-    known_host: float = Field(ge=1)
+    engine: Spread
+    #: On the host's time, down and up: without `host_cpu`, and with it set from another model.
+    unknown_host: tuple[Spread, Spread]
+    known_host: tuple[Spread, Spread]
 
 
 class GpuDefaults(BaseModel):

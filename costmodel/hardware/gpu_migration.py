@@ -13,6 +13,7 @@ _RENAMED = {
     "softmax_rows_in_flight": ("rows_in_flight", 2.0),
     "norm_rows_in_flight": ("rows_in_flight", 0.5),
     "large_winograd_efficiency": ("winograd_efficiency", 1.0),
+    "planar_batch_norm_cycles": ("batch_norm_cycles", 1.0),
     "rms_norm_cycles": ("norm_cycles", 1.0),
     "short_softmax_cycles": ("softmax_cycles", 1.0),
 }
@@ -24,7 +25,7 @@ _RELEASED = {"board_watts": 16.4, "issue_us": 7.22}
 #: These named a misfit, or made no difference to measurements that were not fitted.
 WITHOUT_SUCCESSOR = frozenset(
     """attention_efficiency batched_slowness batched_wide_tile boost conv_issue_us conv_latency_us
-    dequantise_penalty ecc_cost eight_bit_efficiency eight_bit_latency_us exposed_writes kv_cache_latency_us
+    dequantise_penalty eight_bit_efficiency eight_bit_latency_us exposed_writes kv_cache_latency_us
     layout_passes linear_issue_us long_row_kib long_row_penalty loop_overlap merged_groups_efficiency
     planar_grouped_efficiency pointwise_layout_passes tail_wave tensor_conv_efficiency
     tile_cycles view_issue_us""".split()  # noqa: SIM905

@@ -89,5 +89,5 @@ class StagesCopies(Protocol):
 class DependsOnHost(Protocol):
     """A time model whose host launches the kernels."""
 
-    def host_spread(self, is_measured: bool) -> float:
-        """The factor by which the host's times may be off. `is_measured`: the user's `host_cpu` is."""
+    def host_spread(self, is_measured: bool) -> tuple[float, float]:
+        """The factors by which the host may be faster and slower. `is_measured`: the user's `host_cpu` is."""

@@ -23,7 +23,7 @@ def test_a_calibrated_spec_is_saved_again_as_it_was(tmp_path):
 def test_it_predicts_about_what_it_did(dtype, then_ms):
     est = costmodel.estimate("resnet50", CALIBRATED, batch=64, dtype=dtype)
     assert 1e3 * est.latency_s == pytest.approx(then_ms, rel=0.1)
-    assert any("ecc_cost" in note and "no longer" in note for note in est.notes)
+    assert any("conv_issue_us" in note and "no longer" in note for note in est.notes)
 
 
 def test_every_old_term_opens_and_becomes_one_of_today_or_none():

@@ -58,7 +58,7 @@ def test_bytes_pass_at_the_reached_share_of_the_bandwidth():
     work = moving(80_000_000)
     assert us(work, {}) == 100 and timing(work, {}).bound == "memory"
     assert us(work, {}, dram_efficiency=0.8) == 125
-    assert us(work, {"inline_ecc": True}) == 100 * 16 / 15
+    assert us(work, {"inline_ecc": True}, ecc_cost=0.1) == 110
 
 
 def test_half_of_what_just_fills_l2_misses_it():
@@ -83,7 +83,7 @@ def test_two_equally_busy_resources_stall_each_other():
         (Kind.ELEMENTWISE, [], "element_cycles"),
         (Kind.ELEMENTWISE, [Trait.BROADCAST], "strided_cycles"),
         (Kind.ELEMENTWISE, [Trait.CAST], "cast_cycles"),
-        (Kind.ELEMENTWISE, [Trait.PER_CHANNEL], "planar_batch_norm_cycles"),
+        (Kind.ELEMENTWISE, [Trait.PER_CHANNEL], "batch_norm_cycles"),
         (Kind.ELEMENTWISE, [Trait.PER_CHANNEL, Trait.CHANNELS_LAST], "batch_norm_cycles"),
         (Kind.COPY, [], "copy_cycles"),
         (Kind.COPY, [Trait.FILL], "element_cycles"),
@@ -246,9 +246,9 @@ def test_a_depthwise_convolution_without_a_tuned_kernel_takes_a_general_loop():
 
 
 def test_a_card_at_its_power_limit_slows_its_pointwise_kernels_too():
-    """The plain cores would draw 400 W, four times the limit."""
+    """Half of the plain cores would draw 400 W, four times the limit."""
     work = loop(Kind.ELEMENTWISE, 0)("float32", 10_000, 1000)
-    assert us(work, FAST_MEMORY | {"power_w": 100}, element_cycles=1, plain_core_watts=4, throttle=0.5) == 200
+    assert us(work, FAST_MEMORY | {"power_w": 100}, element_cycles=1, plain_core_watts=8, throttle=0.5) == 200
 
 
 def test_attention_runs_a_block_of_queries_on_each_sm():
@@ -346,7 +346,7 @@ def test_the_host_issues_each_kernel_at_its_own_cost():
         )
 
     works = moving(8), convolution(1)("float32", 1, 8, 8), Work(Kind.VIEW, "float32")
-    assert [issue_us(work, Host(1.0, interprets=True)) for work in works] == [111, 135, 110]
+    assert [issue_us(work, Host(1.0, interprets=True)) for work in works] == [111, 135, 10]
     assert [issue_us(work, Host(1.0, guards=True)) for work in works] == [101, 135, 0]
     assert [issue_us(work, Host(1.0)) for work in works] == [1, 5, 0]
     assert [issue_us(work, Host(1.0, prepared=True)) for work in works] == [1, 1, 0]

@@ -1,7 +1,6 @@
 """Sizing the intervals from the errors on measurements that were left out of a fit."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,8 @@ from costmodel.timing.model import Host
 #: The share of left-out models that an interval is to hold.
 _COVERAGE = 0.88
 SMALL_BATCH = 8
-_TRIED_SPREADS = np.round(np.arange(1.04, 2.2, 0.02), 2).tolist()
+_TRIED_SPREADS = np.round(np.arange(1.04, 2.5, 0.02), 2).tolist()
+_ENDLESS = 1e9
 #: `host_cpu` is set from a row that is at most so many estimates away.
 _HOST_STEPS = 3
 
@@ -100,24 +100,29 @@ def spread(ratios: Iterable[float]) -> float:
 
 def spreads_of(family_left_out: Floats, card_left_out: Floats, trials: Sequence[Trial]) -> Spreads:
     cards = {"measured_card": spread(family_left_out), "datasheet_card": spread(card_left_out)}
-    return with_small_batches(Spreads(**cards, engine=1, unknown_host=1, known_host=1), trials)
+    return with_small_batches(Spreads(**cards, engine=1, unknown_host=(1, 1), known_host=(1, 1)), trials)
 
 
 def with_small_batches(spreads: Spreads, trials: Sequence[Trial]) -> Spreads:
     """Each spread in turn becomes the least that holds enough of the rows that it governs."""
     small = [trial for trial in trials if trial.row.batch <= SMALL_BATCH]
     launched = [trial for trial in small if trial.is_launched_by_a_framework]
-    governed = {
-        "unknown_host": launched,
-        "engine": [trial for trial in small if not trial.is_launched_by_a_framework],
-        "known_host": [trial for trial in launched if trial.with_host],
-    }
-    for _, (name, rows) in product(range(2), governed.items()):
-        for value in _TRIED_SPREADS:
-            spreads = spreads.model_copy(update={name: value})
-            if coverage(rows, spreads, name == "known_host") >= _COVERAGE:
-                break
-    return spreads
+    engines = [trial for trial in small if not trial.is_launched_by_a_framework]
+
+    def least(name: str, rows: list[Trial], values: Iterable[object], most_missed: float) -> Spreads:
+        tried = [spreads.model_copy(update={name: value}) for value in values]
+        missed = (1 - coverage(rows, each, name == "known_host") for each in tried)
+        return next(
+            (each for each, share in zip(tried, missed, strict=True) if share <= most_missed), tried[-1]
+        )
+
+    for name, rows in (("unknown_host", launched), ("known_host", [t for t in launched if t.with_host])):
+        # Hosts are more often far slower than far faster, so each side is sized for its half of the misses.
+        down = least(name, rows, [(value, _ENDLESS) for value in _TRIED_SPREADS], (1 - _COVERAGE) / 2)
+        spreads = least(
+            name, rows, [(getattr(down, name)[0], value) for value in _TRIED_SPREADS], 1 - _COVERAGE
+        )
+    return least("engine", engines, _TRIED_SPREADS, 1 - _COVERAGE)
 
 
 def coverage(trials: Sequence[Trial], spreads: Spreads, knows_host: bool = False) -> float:

@@ -46,8 +46,8 @@ class Datasheet(NamedTuple):
     byte_s: Number
     #: One over the power limit; 0 without one.
     per_watt: Number
-    #: `width` of the plain cores, which run every kernel that has no products.
-    plain_width: Number
+    #: 1 or 0: the card has inline ECC.
+    ecc: Number
 
 
 def element_bytes(dtype: str) -> float:
@@ -87,9 +87,9 @@ def datasheet_for(device: Device, arithmetic: Arithmetic) -> Datasheet:
         float(device.sms),
         cycle_s / boost,
         device.l2_mib * 2**20 if device.l2_mib else device.sms * _FACTS.usual_l2_kib_an_sm * 1024,
-        1 / device.bandwidth_bytes_s / (1 - _FACTS.inline_ecc_share * bool(device.inline_ecc)),
+        1 / device.bandwidth_bytes_s,
         1 / device.power_w if device.power_w else 0.0,
-        device.peak("float32", False).flops_per_s * cycle_s / device.sms / _FACTS.plain_flops_a_cycle,
+        float(bool(device.inline_ecc)),
     )
 
 
@@ -119,7 +119,7 @@ class Card:
         """
         self.terms, self.resident_bytes = terms, resident_bytes
         self.cores, self.sms, self.l2_bytes = sheet.cores, sheet.sms, sheet.l2_bytes
-        self.cycle_s, self.byte_s = sheet.cycle_s, sheet.byte_s
+        self.cycle_s, self.byte_s = sheet.cycle_s, sheet.byte_s * (1 + terms["ecc_cost"] * sheet.ecc)
         self.flops_per_s, self.vector_flops_per_s = sheet.flops_per_s, sheet.vector_flops_per_s
         self.attention_flops_per_s = sheet.attention_flops_per_s
         #: One cycle of one SM, when the work is spread over all of them.
@@ -145,9 +145,10 @@ class Card:
         self.store_byte_s = sheet.cycle_s / (terms[f"{cores}_store_bytes_per_cycle"] * links)
 
     def _set_power(self, sheet: Datasheet, terms: Terms) -> None:
-        """What the plain cores, those of the products, and the DRAM draw at their peaks, over the limit."""
+        """What products, other loops and the DRAM draw at their peaks, over the limit."""
         per_sm_watt = sheet.per_watt * (1e-9 / self.shared_cycle_s)
-        self.core_load = self.plain_load = terms["plain_core_watts"] * sheet.plain_width * per_sm_watt
+        self.core_load = terms["plain_core_watts"] * sheet.width * per_sm_watt
+        self.loop_load = terms["plain_core_watts"] * _FACTS.loop_lanes_share * per_sm_watt
         if sheet.cores.tensor:
             watts = terms["tensor_core_watts"] * sheet.width ** terms["tensor_width_power"]
             watts = watts * terms["bfloat16_power"] if sheet.cores.dtype == "bfloat16" else watts

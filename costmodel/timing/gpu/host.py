@@ -36,7 +36,7 @@ def issue_terms(host: Host, work: Work) -> dict[str, float]:
         "library_issue_us": in_a_library * (1 + (work.kind is Kind.CONV)),
         "dispatch_us": through_pytorch,
         "layer_dispatch_us": through_pytorch and is_layer,
-        # Autocast makes its casts inside the dispatcher.
-        "python_us": (host.interprets and Trait.CAST not in work.traits) or (host.guards and is_launched),
+        # Autocast makes its casts inside the dispatcher, and a view is part of some other line of code.
+        "python_us": is_launched and (host.guards or (host.interprets and Trait.CAST not in work.traits)),
     }
     return {name: host.issue_share * times for name, times in paid.items() if times}

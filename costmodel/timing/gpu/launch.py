@@ -65,7 +65,7 @@ class Launch(NamedTuple):
             latency_s = latency_s + card.launch_s
             dram_s = once_s + extra_dram_s
             memory_s = slower(dram_s / reached, l2_s)
-            drawn_s = card.core_load * arithmetic_s if multiplies else card.plain_load * chip_s
+            drawn_s = card.core_load * arithmetic_s if multiplies else card.loop_load * chip_s
             load = (drawn_s + card.dram_load * dram_s) / (latency_s + slower(chip_s, memory_s))
             compute_s = chip_s * slower(1.0, load * load) ** (terms["throttle"] / 2)
             both_s = (

@@ -57,9 +57,9 @@ class GpuModel:
         spread = kernel_spread(self._spreads, self._fit, self._host)
         return 1 / spread, spread
 
-    def host_spread(self, is_measured: bool) -> float:
+    def host_spread(self, is_measured: bool) -> tuple[float, float]:
         if self._spreads is None:
-            return 1.0
+            return 1.0, 1.0
         is_known = is_measured if self._host.slowness else self._fit and "host_slowness" in self._fit.values
         return self._spreads.known_host if is_known else self._spreads.unknown_host
 

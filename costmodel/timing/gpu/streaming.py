@@ -124,7 +124,7 @@ def _element_costs(work: Work, kind: Kind, elements: int) -> Costs:
     if Trait.PER_CHANNEL in traits:
         if Trait.CHANNELS_LAST in traits:
             return (("batch_norm_cycles", elements),)
-        return ("planar_batch_norm_cycles", elements), ("plane_cycles", elements / max(work.row, _WARP))
+        return ("batch_norm_cycles", elements), ("plane_cycles", elements / max(work.row, _WARP))
     if Trait.STRIDED in traits or Trait.BROADCAST in traits:
         cost = "strided_cycles"
     elif kind is Kind.COPY and Trait.FILL not in traits:
