@@ -23,7 +23,7 @@ class Cards(_Table):
     plain_flops_a_cycle: float
     tensor_flops_a_cycle: float
     dram_bytes_a_cycle: float
-    loop_lanes_share: float
+    loop_power_share: float
     cache_sharpness: float
     activations_displace: float
     boosted_clock: dict[str, float]

@@ -115,7 +115,7 @@ TERMS: dict[str, Term] = {
     # Everything else
     "element_cycles": Term(0.1, "four bytes of a vectorised pointwise kernel"),
     "strided_cycles": Term(0.85, "an element of a broadcasting, strided or gathering kernel"),
-    "special_cycles": Term(0.15, "an exp, erf, tanh or power", 0.1),
+    "special_cycles": Term(0.15, "an exp, erf, tanh or power", prior_spread=0.1),
     "generated_cycles": Term(0.15, "an element of a kernel that a compiler generated"),
     "generated_reduce_cycles": Term(0.3, "the same where it also reduces"),
     "cast_cycles": Term(0.4, "an element of a pointwise kernel that converts types"),

@@ -246,9 +246,11 @@ def test_a_depthwise_convolution_without_a_tuned_kernel_takes_a_general_loop():
 
 
 def test_a_card_at_its_power_limit_slows_its_pointwise_kernels_too():
-    """Half of the plain cores would draw 400 W, four times the limit."""
+    """The loop would draw 400 W, four times the limit."""
     work = loop(Kind.ELEMENTWISE, 0)("float32", 10_000, 1000)
-    assert us(work, FAST_MEMORY | {"power_w": 100}, element_cycles=1, plain_core_watts=8, throttle=0.5) == 200
+    assert (
+        us(work, FAST_MEMORY | {"power_w": 100}, element_cycles=1, plain_core_watts=16, throttle=0.5) == 200
+    )
 
 
 def test_attention_runs_a_block_of_queries_on_each_sm():

@@ -44,6 +44,10 @@ class Trial(NamedTuple):
             (1 / spread, spread), spreads.known_host if knows_host else spreads.unknown_host
         )
 
+    def is_held(self, spreads: Spreads, knows_host: bool = False) -> bool:
+        low_s, high_s = self.interval_s(spreads, knows_host)
+        return low_s <= self.row.latency_s <= high_s
+
 
 def trials_of(data: PublicData, device_for: Callable[[ModelTiming], Device]) -> list[Trial]:
     def estimate(row: ModelTiming, host_cpu: float | None = None) -> Estimate:
@@ -104,28 +108,31 @@ def spreads_of(family_left_out: Floats, card_left_out: Floats, trials: Sequence[
 
 
 def with_small_batches(spreads: Spreads, trials: Sequence[Trial]) -> Spreads:
-    """Each spread in turn becomes the least that holds enough of the rows that it governs."""
+    """Each spread in turn becomes the narrowest that holds enough of the rows that it governs."""
     small = [trial for trial in trials if trial.row.batch <= SMALL_BATCH]
     launched = [trial for trial in small if trial.is_launched_by_a_framework]
     engines = [trial for trial in small if not trial.is_launched_by_a_framework]
 
-    def least(name: str, rows: list[Trial], values: Iterable[object], most_missed: float) -> Spreads:
-        tried = [spreads.model_copy(update={name: value}) for value in values]
-        missed = (1 - coverage(rows, each, name == "known_host") for each in tried)
-        return next(
-            (each for each, share in zip(tried, missed, strict=True) if share <= most_missed), tried[-1]
-        )
-
     for name, rows in (("unknown_host", launched), ("known_host", [t for t in launched if t.with_host])):
-        # Hosts are more often far slower than far faster, so each side is sized for its half of the misses.
-        down = least(name, rows, [(value, _ENDLESS) for value in _TRIED_SPREADS], (1 - _COVERAGE) / 2)
-        spreads = least(
-            name, rows, [(getattr(down, name)[0], value) for value in _TRIED_SPREADS], 1 - _COVERAGE
-        )
-    return least("engine", engines, _TRIED_SPREADS, 1 - _COVERAGE)
+        # Hosts are more often far slower than far faster, so each side has a factor of its own.
+        down = np.array([_held(rows, spreads, name, (value, _ENDLESS)) for value in _TRIED_SPREADS])
+        up = np.array([_held(rows, spreads, name, (_ENDLESS, value)) for value in _TRIED_SPREADS])
+        is_enough = down.astype(float) @ up.T >= _COVERAGE * len(rows)
+        is_enough[-1, -1] = True
+        widths = np.where(is_enough, np.outer(_TRIED_SPREADS, _TRIED_SPREADS), np.inf)
+        first, second = divmod(int(widths.argmin()), len(_TRIED_SPREADS))
+        spreads = spreads.model_copy(update={name: (_TRIED_SPREADS[first], _TRIED_SPREADS[second])})
+    for value in _TRIED_SPREADS:
+        spreads = spreads.model_copy(update={"engine": value})
+        if coverage(engines, spreads) >= _COVERAGE:
+            break
+    return spreads
+
+
+def _held(trials: Sequence[Trial], spreads: Spreads, name: str, value: tuple[float, float]) -> list[bool]:
+    tried = spreads.model_copy(update={name: value})
+    return [trial.is_held(tried, name == "known_host") for trial in trials]
 
 
 def coverage(trials: Sequence[Trial], spreads: Spreads, knows_host: bool = False) -> float:
-    intervals = [trial.interval_s(spreads, knows_host) for trial in trials]
-    held = [low <= trial.row.latency_s <= high for trial, (low, high) in zip(trials, intervals, strict=True)]
-    return sum(held) / max(len(held), 1)
+    return sum(trial.is_held(spreads, knows_host) for trial in trials) / max(len(trials), 1)

@@ -148,7 +148,7 @@ class Card:
         """What products, other loops and the DRAM draw at their peaks, over the limit."""
         per_sm_watt = sheet.per_watt * (1e-9 / self.shared_cycle_s)
         self.core_load = terms["plain_core_watts"] * sheet.width * per_sm_watt
-        self.loop_load = terms["plain_core_watts"] * _FACTS.loop_lanes_share * per_sm_watt
+        self.loop_load = terms["plain_core_watts"] * _FACTS.loop_power_share * per_sm_watt
         if sheet.cores.tensor:
             watts = terms["tensor_core_watts"] * sheet.width ** terms["tensor_width_power"]
             watts = watts * terms["bfloat16_power"] if sheet.cores.dtype == "bfloat16" else watts

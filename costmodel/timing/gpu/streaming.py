@@ -89,7 +89,7 @@ def _streaming(work: Work, elements: int) -> Streaming:
     if Trait.GENERATED in traits:
         loads = elements * work.row / 2 if kind is Kind.POOL else elements
         cost = "generated_cycles" if kind not in _REDUCING else "generated_reduce_cycles"
-        return Streaming(((cost, loads), ("special_cycles", work.special_ops)), operations)
+        return Streaming(((cost, loads),), operations)
     if kind in (Kind.NORM, Kind.SOFTMAX):
         row = work.row or elements
         return Streaming((), operations, _row_costs(work, row), elements / row)
