@@ -66,3 +66,9 @@ def test_a_card_without_data_has_a_wider_interval(name):
     fitted, bare = (costmodel.estimate("resnet50", spec, batch=256) for spec in (card, card.datasheet()))
     assert bare.interval_s[1] / bare.latency_s > fitted.interval_s[1] / fitted.latency_s > 1
     assert any("no measurements" in note for note in bare.notes) and not fitted.notes
+
+
+@pytest.mark.parametrize("name", ["a100-sxm4-80gb", "h100-sxm", "t4"])
+def test_a_large_16_bit_gelu_is_bound_by_memory_as_a_relu_is(name):
+    gelu, relu = (kernel(VectorShape(op, 8192, 8192), name).latency_s for op in ("gelu", "relu"))
+    assert gelu < 1.2 * relu
