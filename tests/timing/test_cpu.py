@@ -27,6 +27,11 @@ def test_threads_speed_up_large_kernels_only():
     assert latency_s(small, threads=4) >= latency_s(small)
 
 
+def test_many_threads_of_a_catalog_cpu_are_noted_as_extrapolated():
+    one, all_cores = (str(costmodel.estimate("mobilenet_v2", CPU, threads=n).notes) for n in (1, None))
+    assert "extrapolated" not in one and "16 threads is extrapolated" in all_cores
+
+
 def test_an_element_costs_more_once_it_leaves_the_caches():
     cached, spilled = (latency_s(VectorShape("add", rows, 1024)) / rows for rows in (512, 65536))
     assert spilled > 1.2 * cached

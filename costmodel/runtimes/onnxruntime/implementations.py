@@ -20,10 +20,10 @@ def choose_implementations(program: Program, target: Target[Provider]) -> None:
     for step in program.steps:
         node = step.node
         step.work = known.get(node) or known.setdefault(node, _implemented(target.work(node), node, provider))
-    for step in [] if provider.cuda else map(program.producer, program.outputs):
+    for last in [] if provider.cuda else map(program.producer, program.outputs):
         # A result of the model gets memory of its own, so a view that makes one copies.
-        if step and step.work and step.work.kind is Kind.VIEW:
-            step.work = step.work._replace(routine=Routine.COPY)
+        if last and last.work and last.work.kind is Kind.VIEW:
+            last.work = last.work._replace(routine=Routine.COPY)
 
 
 def _implemented(work: Work, node: Node, provider: Provider) -> Work:

@@ -20,6 +20,8 @@ from costmodel.timing.roofline import bound_of
 
 DEFAULTS_PATH = SPECS_FOLDER / "defaults" / "cpu.toml"
 _USUAL_CLOCK_MHZ = 2500.0
+#: The default costs of threads were measured on this many.
+_USUAL_THREADS = 2
 #: What an eager framework adds to each operator: the interpreter, dispatch and allocation.
 _EAGER_DISPATCH_NS = 3000.0
 
@@ -102,6 +104,11 @@ class CpuModel:
                 f"{name} is uncalibrated: times come from its datasheet and from defaults. "
                 "Run 'costmodel calibrate' on such a machine for a checked estimate."
             )
+            if self._machine.threads > _USUAL_THREADS:
+                notes.append(
+                    f"Scaling to {self._machine.threads} threads is extrapolated. Small models often take "
+                    "several times as long as predicted on so many; threads=1 is the surer figure."
+                )
         elif self._machine.threads > max(fit.scaling_threads, fit.threads):
             notes.append(
                 f"{name} was calibrated with at most {fit.scaling_threads} thread(s); "
