@@ -213,6 +213,8 @@ def test_planar_filters_too_large_for_l2_are_read_again_for_each_panel():
     """256 pixels are two panels, and the filters take 4 MiB."""
     work = convolution(1, traits=[])("float32", 1, 16, 1024, 1024)
     assert ns(work, {"planar.reread_byte": 1}) == 4 * MIB
+    two_pixels = convolution(1, traits=[])("float32", 2, 1, 1024, 1024)
+    assert ns(two_pixels, {"planar.reread_byte": 9, "memory.l3_read_byte": 1}) == 4 * MIB
 
 
 def test_each_row_of_a_table_is_a_miss_once_the_model_outgrows_the_cache():

@@ -185,7 +185,11 @@ def _await_planes(usage: Usage, work: Work, gemm: Gemm, machine: Machine, writte
     passes = work.conv.batch * ceil_div(gemm.n, PANEL_COLUMNS)
     filter_bytes = 4 * gemm.m * gemm.k
     reread = work.conv.groups * filter_bytes * (passes - 1) * machine.past_l2(filter_bytes * machine.threads)
-    usage.stalls["planar.reread_byte"] += reread
+    if gemm.n == 1:
+        # A matrix-vector product reads its filters straight through.
+        usage.streaming["memory.l3_read_byte"] += reread
+    else:
+        usage.stalls["planar.reread_byte"] += reread
     await_weights(usage, "planar", work.weight_bytes, machine)
 
 
