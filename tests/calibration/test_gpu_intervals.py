@@ -18,10 +18,10 @@ def trial(measured_s, times, host):
 
 
 def test_each_band_is_the_narrowest_that_holds_most_rows():
-    """One row in ten is far off, and hosts are up to twice as slow but only a fifth faster."""
+    """One row of each is far off, and hosts are up to twice as slow but only a fifth faster."""
     waiting, busy = HostPart(1.0, 0.9, 1.0), HostPart(1.0, 0.0, 0.0)
-    launched = [trial(s, waiting, Host(1.0, interprets=True)) for s in (0.84, *[1.0] * 7, 1.99, 9.0)]
+    launched = [trial(s, waiting, Host(1.0, interprets=True)) for s in (0.84, *[1.0] * 17, 1.99, 9.0)]
     replayed = [trial(s, busy, Host(replays=True)) for s in (*[1.0] * 8, 1.29, 9.0)]
     spreads = spreads_of([1.02], [1.03], launched + replayed)
     assert spreads.unknown_host == (1.2, 2.0) and spreads.engine == 1.3
-    assert coverage(launched + replayed, spreads) == pytest.approx(0.9)
+    assert coverage(launched + replayed, spreads) == pytest.approx(28 / 30)

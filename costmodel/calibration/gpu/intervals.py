@@ -16,6 +16,8 @@ from costmodel.timing.model import Host
 
 #: The share of left-out models that an interval is to hold.
 _COVERAGE = 0.88
+#: The rows come from few hosts, so a band must hold more of them to hold enough of a new host's.
+_HOST_COVERAGE = 0.95
 SMALL_BATCH = 8
 _TRIED_SPREADS = np.round(np.arange(1.04, 2.5, 0.02), 2).tolist()
 _ENDLESS = 1e9
@@ -117,7 +119,7 @@ def with_small_batches(spreads: Spreads, trials: Sequence[Trial]) -> Spreads:
         # Hosts are more often far slower than far faster, so each side has a factor of its own.
         down = np.array([_held(rows, spreads, name, (value, _ENDLESS)) for value in _TRIED_SPREADS])
         up = np.array([_held(rows, spreads, name, (_ENDLESS, value)) for value in _TRIED_SPREADS])
-        is_enough = down.astype(float) @ up.T >= _COVERAGE * len(rows)
+        is_enough = down.astype(float) @ up.T >= _HOST_COVERAGE * len(rows)
         is_enough[-1, -1] = True
         widths = np.where(is_enough, np.outer(_TRIED_SPREADS, _TRIED_SPREADS), np.inf)
         first, second = divmod(int(widths.argmin()), len(_TRIED_SPREADS))
