@@ -99,7 +99,10 @@ def test_the_measured_cpu_s_own_vectors_and_caches_replace_those_of_a_wrong_data
     profile.cpu = facts
     found = costmodel.compare(costmodel.estimate("mobilenet_v2", wrong, threads=1), profile)
     better = costmodel.refine(wrong, found)
-    assert better.refined.corrected == ("vector_bits", "isa", "l3_mib") and better.isa == CPU.isa
+    assert (
+        better.refined.corrected == ("vector_bits", "isa", "l3_mib", "peak_tflops") and better.isa == CPU.isa
+    )
+    assert better.refined.model_error_before == pytest.approx(abs(found.error), rel=0.02)
     assert "l3_mib" in str(better.refined) and error(better, truth, "resnet50", threads=1) < 0.05
 
     elsewhere = costmodel.Profile(**vars(profile) | {"cpu": facts | {"l2_mib": 2.0}})

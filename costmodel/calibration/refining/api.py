@@ -43,11 +43,14 @@ def refine(
     """
     spec = catalog.device(device)
     replays = [_replay(each, place, spec) for place, each in enumerate(_listed(comparisons), start=1)]
+    as_given = None
     if corrections := _corrections(spec, replays):
+        as_given = Fit(_terms(spec, replays), replays).unrefined()
         spec = spec.replace(**corrections)
         replays = [replay.on(spec) for replay in replays]
     terms = _terms(spec, replays)
     solution = Fit(terms, replays).solve()
+    solution = solution._replace(before=as_given or solution.before)
     refined = terms.spec_with({term: float(f"{value:.4g}") for term, value in solution.values.items()})
     record = _record(refined.refined or Refinement(), terms, solution, replays)
     record = record.model_copy(update={"corrected": tuple(corrections)})
@@ -122,7 +125,11 @@ def _corrections(spec: Device, replays: Sequence[Replay]) -> dict[str, Any]:
     # Costs that were fitted before hold only for the facts that they were fitted with.
     if not known or spec.fitted or not isinstance(replays[0].timer(spec).model, CpuModel):
         return {}
-    return {key: fact for key, fact in known[0].items() if key in _CPU_FACTS and getattr(spec, key) != fact}
+    found = {key: fact for key, fact in known[0].items() if key in _CPU_FACTS and getattr(spec, key) != fact}
+    if spec.vector_bits and "vector_bits" in found:
+        widening = found["vector_bits"] / spec.vector_bits
+        found["peak_tflops"] = {dtype: peak * widening for dtype, peak in spec.peak_tflops.items()}
+    return found
 
 
 def _runtime_of(replay: Replay) -> str:

@@ -22,6 +22,7 @@ from costmodel.profiles.kernel_names import SUBGRAPH_OPS
 from costmodel.profiles.profile import MeasurementWarning, Profile
 from costmodel.profiles.side_by_side import compare
 from costmodel.schedule.scheduler import schedule
+from costmodel.timing.cpu.model import CpuModel
 from costmodel.timing.model import Timing
 
 #: With more of the estimate in marked nodes, its latency says little about the device.
@@ -117,6 +118,15 @@ class Replay:
             return 0.0
         excess_s = (self.profile.kernel_sum_s - self.latency_s) / len(self.profile.kernels)
         return min(max(excess_s, _LEAST_PROFILER_S), *(row.measured_s / row.calls for row in self.rows))
+
+    def hangs_on_caches(self) -> list[bool]:
+        """For each row, whether a CPU's time for it turns on what the kernels before it left in the caches."""
+        timer = self.timer(self.setup.device)
+        return [
+            isinstance(timer.model, CpuModel)
+            and all(not work.gemms and timer.time(work).bound != "compute" for work, _ in row.kernels)
+            for row in self.rows
+        ]
 
     def timer(self, device: Device, known: Timings | None = None, but: Iterable[Work] = ()) -> Timer:
         """On `device`. Timings that are `known` are kept, `but` for some."""

@@ -13,7 +13,7 @@ from costmodel.ir.tensor import Array
 from costmodel.ir.work import Work
 
 # Scatters are standard deviations of a logarithm: how far a time is off even with the best values.
-_KERNEL_SCATTER, _LATENCY_SCATTER = 0.12, 0.02
+_KERNEL_SCATTER, _CACHE_SCATTER, _LATENCY_SCATTER = 0.12, 0.4, 0.02
 #: A kernel with less of its model's time counts for less: it matters less, and is timed worse.
 _FULL_SHARE = 0.03
 #: Further off than so many scatters, a row counts less and less, so that one stalled kernel bends nothing.
@@ -77,7 +77,9 @@ class Fit:
         self._measured_s[~self._used] = 1.0
         kernels_s = np.bincount(self._owner, self._measured_s * ~self._is_latency)[self._owner]
         self._shares = np.where(self._is_latency, 0.0, self._measured_s / np.maximum(kernels_s, 1e-300))
-        trust = np.sqrt(self._shares / (self._shares + _FULL_SHARE)) / _KERNEL_SCATTER
+        unsteady = np.concatenate([[*replay.hangs_on_caches(), False] for replay in replays])
+        self._scatter = np.where(unsteady, _CACHE_SCATTER, _KERNEL_SCATTER)
+        trust = np.sqrt(self._shares / (self._shares + _FULL_SHARE)) / self._scatter
         self._weights = np.where(self._is_latency, self._used / _LATENCY_SCATTER, trust)
 
     def _descend(self, unknowns: Array) -> _Found:
@@ -113,6 +115,11 @@ class Fit:
             Errors(self._kernel_error(before), self._model_error(before)),
             self._left_out(unknowns, gaps, slopes),
         )
+
+    def unrefined(self) -> Errors:
+        """Of the spec as it is, with the usual allowance for the profilers."""
+        gaps = self._gaps(np.zeros(self._ways.shape[1] + 2 * len(self._replays)))
+        return Errors(self._kernel_error(gaps), self._model_error(gaps))
 
     def _logs(self, unknowns: Array) -> Array:
         return np.asarray(self._ways @ unknowns[: self._ways.shape[1]])
@@ -184,7 +191,7 @@ class Fit:
         )
 
     def _bend(self, gaps: Array) -> Array:
-        scatter = np.where(self._is_latency, 2 * _LATENCY_SCATTER, _KERNEL_SCATTER)
+        scatter = np.where(self._is_latency, 2 * _LATENCY_SCATTER, self._scatter)
         return np.asarray(np.hypot(1.0, gaps / (_OUTLIER * scatter)))
 
     def _step(self, unknowns: Array, gaps: Array, slopes: Array, rows: Array) -> Array:

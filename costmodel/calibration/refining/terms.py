@@ -20,7 +20,7 @@ Values = Mapping[str, float]
 # Spreads are standard deviations of a term's logarithm. They add up, so a term moves with the whole machine,
 # with the terms that are like it, and alone. That is how kernels that were not measured learn too.
 _MACHINE_SPREAD = 0.5
-_CPU_GROUP_SPREAD, _CPU_FAMILY_SPREAD, _CPU_TERM_SPREAD = 0.3, 0.15, 0.25
+_CPU_GROUP_SPREAD, _CPU_FAMILY_SPREAD, _CPU_TERM_SPREAD = 0.2, 0.1, 0.2
 #: A calibration leaves this much of the last three.
 _LEFT_BY_CALIBRATING = 0.4
 _USABLE_L3 = "usable_l3_mib"
