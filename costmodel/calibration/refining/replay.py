@@ -120,7 +120,7 @@ class Replay:
         return min(max(excess_s, _LEAST_PROFILER_S), *(row.measured_s / row.calls for row in self.rows))
 
     def hangs_on_caches(self) -> list[bool]:
-        """For each row, whether a CPU's time for it turns on what the kernels before it left in the caches."""
+        """For each row, whether its time on a CPU turns on what earlier kernels left in the caches."""
         timer = self.timer(self.setup.device)
         return [
             isinstance(timer.model, CpuModel)
