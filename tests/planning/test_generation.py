@@ -145,8 +145,9 @@ def test_an_interval_is_given_only_for_runs_like_the_published_ones():
         estimate_llm(SMALL["llama"], "epyc-7742"),
         estimate_llm(SMALL["llama"], H100, runtime="tensorrt"),
         estimate_llm(SMALL["mixtral"], H100, runtime="pytorch"),
+        estimate_llm(EIGHT, H100, parallel=Parallel(tp=16)),
     ]
-    assert [llm.interval_s for llm in unlike] == [None] * 4 and unlike[0].inaccurate_share > 0
+    assert [llm.interval_s for llm in unlike] == [None] * 5 and unlike[0].inaccurate_share > 0
     assert json.loads(json.dumps(llm.to_dict(), allow_nan=False))["interval_s"] == list(llm.interval_s)
 
 

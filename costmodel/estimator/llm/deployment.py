@@ -195,7 +195,8 @@ class Deployment:
             return None
         cannot_run = self._lacks_arithmetic or (self.engine and not self.engine.runs_on(self.device))
         unmeasured = StateSpace if self.engine else StateSpace | LatentAttention | Experts
-        if cannot_run or any(isinstance(part, unmeasured) for part in self.model.parts()):
+        spans_nodes = self.parallel.tp * self.parallel.pp > self.layout.cluster.per_node
+        if cannot_run or spans_nodes or any(isinstance(part, unmeasured) for part in self.model.parts()):
             return None
         # Hosts differ so much that `generate` has a range of its own, whatever the figure.
         spread = shipped_fit().spreads[figure if self.engine else "generate"]
@@ -221,6 +222,8 @@ class Deployment:
                 f"{tokens:,} tokens is more than the model's max_position_embeddings of "
                 f"{model.max_positions:,}."
             )
+        if self.runtime == "pytorch" and any(isinstance(part, Experts) for part in model.parts()):
+            yield "The experts are priced as grouped products. A loop over them in Python is far slower."
         if self.engine and self._lacks_arithmetic:
             yield (
                 f"{self.device.name} has no {self.quantization} arithmetic, so the weights are widened as "

@@ -20,7 +20,7 @@ from costmodel.hardware.prices import hourly_prices
 from costmodel.hardware.spec import Device
 from costmodel.runtimes.engines.lowering import arithmetic_of
 from costmodel.runtimes.engines.settings import DEFAULT_ENGINE, ENGINES
-from costmodel.serving.checks import number, seconds
+from costmodel.serving.checks import MAX_DEVICES, number, seconds
 from costmodel.serving.llm.fleet import Goal, smallest_fleet, too_slow_alone
 from costmodel.serving.llm.plan import LlmPlan
 from costmodel.serving.llm.replica import Lengths, Replica, Texts
@@ -172,7 +172,9 @@ def _search(plan: LlmPlan, choice: Choice, max_sequences: int | None, options: L
             fewest = min(fewest, fleet.devices)
         else:
             why = why or (
-                "another layout needs far fewer devices" if fewest < inf else "any load takes it past a limit"
+                "another layout needs far fewer devices"
+                if fewest < inf
+                else f"no fleet of up to {MAX_DEVICES:,} devices suffices"
             )
             plan._rejected.append(row | {"why": why})
 

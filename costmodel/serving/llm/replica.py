@@ -29,6 +29,8 @@ Counts = NDArray[np.int64]
 #: A client sends again so long after its answer's last token.
 _TURNAROUND_S = 0.001
 _DRAWN = 8192
+#: Each is a step of the simulation.
+_MOST_CHUNKS = 2**14
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,11 @@ class Replica:
 
     def __init__(self, deployment: Deployment, texts: Texts, max_sequences: int | None) -> None:
         self.deployment, self.texts = deployment, texts
+        if (
+            deployment.scheduling.splits_prompts
+            and texts.prompts.max() > _MOST_CHUNKS * deployment.max_batched_tokens
+        ):
+            raise OptionError(f"A prompt may take {_MOST_CHUNKS:,} steps at most. Raise max_batched_tokens.")
         are_alike = not (np.ptp(texts.prompts) or np.ptp(texts.answers))
         self.times = StepTimes(
             deployment, np.unique(texts.prompts).tolist(), int(texts.context - 0.5) * are_alike

@@ -115,6 +115,7 @@ def test_a_replay_gives_each_request_its_lengths(tmp_path):
         ({"workload": Poisson(1, batch_size=2)}, "max_sequences"),
         ({"workload": Concurrency(64, duration_s=1e8)}, "requests"),
         ({"workload": Replay(pd.DataFrame({"send_s": [0], "prompt": ["Hello"]}))}, "prompt"),
+        ({"prompt": 10**6, "max_batched_tokens": 1}, "steps at most"),
         ({"prompt": []}, "empty"),
         ({"prompt": [10, -1]}, "prompt"),
         ({"generate": "many"}, "generate"),
