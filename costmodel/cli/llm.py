@@ -32,6 +32,8 @@ Tp = Annotated[int, typer.Option(help="Devices that split each layer.")]
 Pp = Annotated[int, typer.Option(help="Stages of a pipeline.")]
 Ep = Annotated[int, typer.Option(help="Of the --tp devices, those that the experts are spread over.")]
 Dp = Annotated[int, typer.Option(help="Replicas.")]
+PerNode = Annotated[int | None, typer.Option(help="Devices in one node. Default: 8.")]
+Network = Annotated[float | None, typer.Option(help="One node's network, in GB/s and one direction.")]
 Price = Annotated[float | None, typer.Option(help="One device's cost an hour.")]
 MemoryShare = Annotated[
     float | None, typer.Option(help="The memory that the engine takes. Default: its own.")
@@ -65,6 +67,8 @@ def estimate_command(
     pp: Pp = 1,
     ep: Ep = 1,
     dp: Dp = 1,
+    per_node: PerNode = None,
+    network_gb_s: Network = None,
     price: Price = None,
     memory_share: MemoryShare = None,
     max_batched_tokens: BatchedTokens = None,
@@ -76,9 +80,11 @@ def estimate_command(
 ) -> None:
     """Predict a language model's time to first token, tokens a second, memory and cost for one batch."""
     options = _options(locals())
+    from costmodel.hardware.cluster import Cluster
     from costmodel.planning.generation import estimate_llm
 
-    result = estimate_llm(config, device, batch=batch, prompt=prompt, generate=generate, **options)
+    target = Cluster.of(device, options["parallel"].devices, per_node, network_gb_s)
+    result = estimate_llm(config, target, batch=batch, prompt=prompt, generate=generate, **options)
     with common.then_written(result, reports):
         print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
@@ -105,6 +111,8 @@ def simulate_command(
     pp: Pp = 1,
     ep: Ep = 1,
     dp: Dp = 1,
+    per_node: PerNode = None,
+    network_gb_s: Network = None,
     price: Price = None,
     memory_share: MemoryShare = None,
     max_batched_tokens: BatchedTokens = None,
@@ -118,10 +126,12 @@ def simulate_command(
 ) -> None:
     """Predict a language model's latencies and throughput under an engine's scheduler."""
     options = _options(locals()) | _lengths(prompt, generate)
+    from costmodel.hardware.cluster import Cluster
     from costmodel.serving import simulate_llm
 
     workload = _workload(rate, clients, replay, duration_s, 1, seed, requests)
-    result = simulate_llm(config, device, workload, **options)
+    target = Cluster.of(device, options["parallel"].devices, per_node, network_gb_s)
+    result = simulate_llm(config, target, workload, **options)
     writers = {write_requests: lambda path: write_text(path, result.requests.to_csv(index=False))}
     with common.then_saved(writers), common.then_written(result, reports):
         print(json.dumps(result.to_dict(), indent=2) if as_json else result)
@@ -154,6 +164,9 @@ def plan_command(
     max_sequences: Sequences = None,
     cuda_graph: common.CudaGraph = None,
     host_cpu: common.HostCpu = None,
+    tp: Annotated[int | None, typer.Option(help="Try only this layout, with --pp and --ep.")] = None,
+    pp: Annotated[int | None, typer.Option(help="Stages of that layout.")] = None,
+    ep: Annotated[int | None, typer.Option(help="Its devices that the experts are spread over.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Also print speed against cost.")] = False,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
@@ -187,12 +200,12 @@ def _options(flags: dict[str, Any]) -> dict[str, Any]:
     from costmodel.hardware.parallel import Parallel
 
     options = {name: flags[name] for name in _AS_GIVEN if name in flags}
-    if ranks := {name: flags[name] for name in ("tp", "pp", "ep", "dp") if name in flags}:
+    if ranks := {name: flags[name] for name in ("tp", "pp", "ep", "dp") if flags.get(name) is not None}:
         options["parallel"] = Parallel(**ranks)
     return options | {"host_cpu": common.name_or_number(flags["host_cpu"])}
 
 
-def _lengths(prompt: str, generate: str) -> dict[str, list[int]]:
+def _lengths(prompt: str, generate: str) -> dict[str, Any]:
     return {
         name: [_length(f"--{name}", part) for part in common.items(f"--{name}", [text])]
         for name, text in (("prompt", prompt), ("generate", generate))

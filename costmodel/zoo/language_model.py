@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 import networkx as nx
 
@@ -151,6 +152,7 @@ class StepBuilder(LayerBuilder):
         ]
         rest: list[str | None] = [*self._tables(part.head_size)] if part.rotary else [None, None]
         rest += [None, None, self.parameter("sinks", part.heads)] if part.sinks else []
+        windowed: dict[str, Any] = {"sliding_window_cache": 1} if part.window else {}
         return self.net.op(
             "com.microsoft.GroupQueryAttention",
             queries,
@@ -163,7 +165,7 @@ class StepBuilder(LayerBuilder):
             kv_num_heads=part.kv_heads,
             do_rotary=int(part.rotary),
             local_window_size=part.window or -1,
-            **({"sliding_window_cache": 1} if part.window else {}),
+            **windowed,
         )
 
     def _tables(self, head_size: int) -> list[str]:

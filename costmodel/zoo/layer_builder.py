@@ -126,7 +126,7 @@ class LayerBuilder(ABC):
     ) -> str:
         net = self.net
         if is_packed(form):
-            sizes = {"K": inner, "N": outer, "block_size": form.group, "bits": form.bits}
+            sizes: dict[str, Any] = {"K": inner, "N": outer, "block_size": form.group, "bits": form.bits}
             return net.op("com.microsoft.MatMulNBits", x, *stored, **sizes, **more)
         if form.activations:
             if (x, form.activations) not in self._rounded:

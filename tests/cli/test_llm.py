@@ -17,6 +17,14 @@ def test_a_batch_on_two_cards(capsys):
     assert data["kv_cache_bytes_per_token"] == 36 * 2 * 4 * 128 and data["cost_per_million_tokens"] > 0
 
 
+def test_ranks_in_two_nodes_wait_for_the_network(capsys):
+    def first_token_s(*flags):
+        assert main(["llm", *MODEL, "--tp", "2", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["time_to_first_token_s"]
+
+    assert first_token_s("--per-node", "1", "--network-gb-s", "1") > 2 * first_token_s()
+
+
 def test_written_requests_can_be_replayed(tmp_path, capsys):
     log, command = str(tmp_path / "requests.csv"), ["serving", "simulate-llm", *MODEL]
     assert (
@@ -33,6 +41,13 @@ def test_a_plan_that_finds_nothing_exits_1(capsys):
     goal = "--rate 1 --ttft-s 0.001 --time-per-token-s 1 --quantization none"
     assert main(["serving", "plan-llm", *MODEL, *goal.split()]) == 1
     assert "a lone request's first token" in capsys.readouterr().out
+
+
+def test_a_plan_for_one_layout_prints_its_command_and_frontier(capsys):
+    goal = "--rate 1 --ttft-s 1 --time-per-token-s 1 --generate 2 --quantization none --tp 2 --frontier"
+    assert main(["serving", "plan-llm", *MODEL, *goal.split()]) == 0
+    out = capsys.readouterr().out
+    assert "--tensor-parallel-size 2" in out and "tokens/s a user" in out
 
 
 def test_a_thousand_with_a_comma_is_not_two_lengths(capsys):

@@ -94,8 +94,7 @@ def _before_attention(step: Step) -> list[tuple[str, Work]]:
         copy = Work(Kind.COPY, dtype, (size,), (size,), elements=cache.tensor.size, workspace_bytes=size)
         kernels.append(("Concat", copy.with_traits(Trait.STRIDED)))
         if (sharing := shape.heads // shape.kv_heads) > 1:
-            wide = copy._replace(writes=(sharing * size,), elements=sharing * copy.elements)
-            kernels.append(
-                ("Expand", wide._replace(workspace_bytes=sharing * size).with_traits(Trait.STRIDED))
-            )
+            # Its rows stay whole, so it runs at the rate of the plain loop that also casts.
+            wide = streaming(dtype, sharing * cache.tensor.size, size, sharing * size, Trait.CAST)
+            kernels.append(("Expand", wide._replace(workspace_bytes=sharing * size)))
     return kernels

@@ -111,7 +111,7 @@ class StepTimes:
             times_s[part_of(task)] += task.duration_s * count
         launching_s = sum([task.issue_s * count for task, count in step.tasks])
         # Where the host holds the device up, the step's own schedule says by how much.
-        return Parts(*times_s, step.time_s if launching_s > sum(times_s) else launching_s)
+        return Parts._make([*times_s, step.time_s if launching_s > sum(times_s) else launching_s])
 
 
 def part_of(task: KernelTask) -> int:
