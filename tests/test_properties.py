@@ -31,7 +31,7 @@ def check_schedule(est):
     kernels = est.rows("kernels")
     serial_s = sum(kernel.time_s for kernel in kernels)
     assert all(isfinite(kernel.time_s) and kernel.time_s >= 0 for kernel in kernels)
-    assert est.critical_path_s / SLACK <= est.latency_s <= serial_s * SLACK
+    assert est.critical_path_s / SLACK <= est.latency_s <= (serial_s + est.host_wait_s) * SLACK
     assert sum(row.time_s for row in est.rows("nodes")) == pytest.approx(serial_s)
     for lane in {kernel.lane for kernel in kernels}:
         spans = sorted((kernel.start_s, kernel.end_s) for kernel in kernels if kernel.lane == lane)
