@@ -75,7 +75,7 @@ class Fields:
         return None if keys[0] in self._given else self.defaults.get(keys[0])
 
     def error(self, key: str, problem: str) -> GraphError:
-        return GraphError(f"{self.place}: {key}: {problem}.")
+        return GraphError(f"{self.place}: {key}: {problem}" + "." * (not problem.endswith("?")))
 
     def size(self, *keys: str, most: int = MOST_SIZE) -> int:
         if self.get(*keys) is None:
