@@ -1,6 +1,7 @@
 """The examples of the README and the docs run, and their links lead somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,8 +22,21 @@ def a_users_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page):
-    assert as_run(page.read_text()).count("```") == page.read_text().count("```")
+def test_the_examples_run_and_print_what_is_shown(page):
+    shown = page.read_text()
+    printed = as_run(shown)
+    is_of_this_machine = "costmodel.measure(" in shown
+    assert printed == shown or is_of_this_machine, "`python -m tests.manual` renews the output"
+
+
+def test_the_commands_in_the_readmes_table_run():
+    for name in ("new.onnx", "old.onnx"):
+        shutil.copy("model.onnx", name)
+    shutil.copy(ROOT / "tests/stored/format-1/accelerator.toml", "npu.toml")
+    commands = re.findall(r"\| `(costmodel .*)` \|", (ROOT / "README.md").read_text())
+    assert commands
+    for command in commands:
+        as_run(f"```sh\n{command}\n```\n")
 
 
 def test_stale_output_and_a_failing_command_are_noticed():
