@@ -1,7 +1,7 @@
 """The commands that print one result: `costmodel estimate`, `llm` and `report`."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,9 @@ from costmodel.cli.flag_groups import Given, with_option_flags
 from costmodel.cli.parallel_flags import Layouts, with_parallel_flags
 from costmodel.cli.training_flags import with_training_flags
 from costmodel.common.errors import OptionError
+
+if TYPE_CHECKING:
+    from costmodel.estimator.result import Estimate
 
 
 @with_training_flags()
@@ -49,7 +52,10 @@ def estimate_command(
 
     where = common.with_fallback(device, fallback, place) | (layouts.options(device) if layouts else {})
     options |= where | {"outputs": outputs or None, "policy": policy, "strict": strict, "training": training}
-    estimated = partial(estimate, **options)
+
+    def estimated(graph: Any) -> "Estimate":
+        return estimate(graph, **options)
+
     text_of = partial(
         common.with_tables, as_json=as_json, tables=tables, ops=ops, sort=sort, depth=depth, top=top
     )

@@ -105,7 +105,7 @@ def _from_model(model: onnx.ModelProto, name: str, folder: Path | None) -> nx.Di
 
 def _restore(graph: nx.DiGraph[str], saved: dict[str, Any]) -> None:
     """Another tool may have edited the file since, so what is gone is passed over."""
-    makers = {tensor: name for name, outputs in graph.nodes(data="outputs") for tensor in outputs}
+    makers = {tensor: name for name, data in graph.nodes.items() for tensor in data["outputs"]}
     by_node = saved["nodes"] | {makers.get(tensor): data for tensor, data in saved["sources"].items()}
     for name in by_node.keys() & graph.nodes.keys():
         if graph.nodes[name]["op"] == "Opaque":
