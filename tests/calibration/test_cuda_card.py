@@ -55,7 +55,7 @@ def test_another_card_is_worked_out_from_the_driver():
     [
         (properties("NVIDIA A100-SXM4-40GB", 8, 0, 14), "a100"),
         (properties("NVIDIA Future", 14, 0, 200), "rtx-pro-6000"),
-        (properties("AMD Instinct MI300X", 9, 4, 304, gcnArchName="gfx942:sramecc+:xnack-"), "mi2"),
+        (properties("AMD Instinct MI300A", 9, 4, 228, gcnArchName="gfx942:sramecc+:xnack-"), "mi3"),
     ],
 )
 def test_a_slice_or_a_new_card_borrows_its_sm(card, sibling):
