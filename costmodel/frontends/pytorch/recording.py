@@ -5,14 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from costmodel.common.caveats import Caveat, Reason
-from costmodel.common.errors import GraphError, LimitError
+from costmodel.common.errors import LimitError
 from costmodel.frontends.pytorch.results import (
     Result,
     Signature,
@@ -24,6 +23,7 @@ from costmodel.frontends.pytorch.results import (
     signature_of,
 )
 from costmodel.frontends.pytorch.trace import WRITTEN, Origin, Recorded, Slot
+from costmodel.frontends.pytorch.traced_tensor import Memory, Scope, Traced, as_computed
 from costmodel.frontends.pytorch.values import Basis, Known, Values
 
 MAX_CALLS = 1_000_000
@@ -50,90 +50,6 @@ _BASES = {
 _remembered: dict[Any, Any] = {}
 
 
-@dataclass(slots=True)
-class _Scope:
-    """One call of a module."""
-
-    path: str
-    #: The latest tensor whose float type its code looked at.
-    type_read: Slot | None = None
-
-
-class _Memory:
-    """Shared by a tensor and its views, so that it dies when PyTorch would free their storage."""
-
-    __slots__ = ("calls", "first", "writes")
-
-    def __init__(self, first: Slot, calls: list[Recorded]) -> None:
-        self.first, self.calls = first, calls
-        self.writes: list[Slot] = []
-
-    def __del__(self) -> None:
-        if self.calls and self.first.call:
-            self.calls[-1].frees.append(self.first)
-
-
-class Traced(torch.Tensor):  # type: ignore[misc]
-    """A tensor that seems to be on the CPU, and has a layout but no elements."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    _slot: Slot
-    _memory: _Memory
-    #: How many of its memory's writes `_slot` reflects.
-    _seen: int
-    _recorder: Recorder
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """One that outlived its trace, in some cache, acts as the tensor that it stood for."""
-        args, kwargs = torch.utils._pytree.tree_map_only(cls, _as_computed, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
-        """PyTorch skips the call where there is nothing to copy, but with another layout there may be."""
-        return _aten.contiguous.default(self, memory_format=memory_format)
-
-    @property
-    def dtype(self) -> Any:
-        """Under autocast, a conversion to this type is one to whatever type this tensor has there."""
-        dtype = self._slot.layout.dtype
-        if dtype.is_floating_point:
-            self._recorder.scopes[-1].type_read = self._slot
-        return dtype
-
-    def float(self, **options: Any) -> Any:
-        scope = self._recorder.scopes[-1]
-        before, scope.type_read = scope.type_read, None
-        result = self.to(torch.float32, **options)
-        scope.type_read = before
-        return result
-
-    def cuda(self, *_: Any, **__: Any) -> Any:
-        return self
-
-    def tolist(self) -> Any:
-        return self._recorder.read(self).tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._recorder.read(self).numpy()
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self.clone()
-
-    def __format__(self, form: str) -> str:
-        return format(repr(self) if self.dim() else self.item(), form)
-
-    def __repr__(self, **_: Any) -> str:
-        return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
-
-
-def _as_computed(tensor: Traced) -> Any:
-    known = tensor._recorder.values.of(tensor._slot)
-    if known.basis is Basis.STAND_INS:
-        raise GraphError("This tensor was kept from a costmodel trace and has no values. Clear its cache.")
-    return known.tensor
-
-
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
@@ -142,7 +58,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.calls: list[Recorded] = []
         self.values = Values()
-        self._whole, self.scopes, self._usual_nesting = whole, [_Scope("")], _autocast_nesting()
+        self._whole, self.scopes, self._usual_nesting = whole, [Scope("")], _autocast_nesting()
         #: By id: tensors that the model's code reaches some other way than through its modules.
         self._adopted: dict[int, tuple[Any, Traced]] = {}
 
@@ -152,7 +68,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return False
 
     def stand_in(self, slot: Slot) -> Traced:
-        return self._tensor(slot, _Memory(slot, self.calls))
+        return self._tensor(slot, Memory(slot, self.calls))
 
     def stored(self, tensor: Any, name: str) -> Traced:
         """A stand-in for a parameter or a constant."""
@@ -171,7 +87,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         def enter(module: Any, *_: Any) -> None:
             if threading.get_ident() == thread:
-                self.scopes.append(_Scope(paths.get(id(module), self.scopes[-1].path)))
+                self.scopes.append(Scope(paths.get(id(module), self.scopes[-1].path)))
 
         def leave(*_: Any) -> None:
             if threading.get_ident() == thread and len(self.scopes) > 1:
@@ -204,7 +120,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """Its elements, which the host waits for."""
         with torch.utils._python_dispatch._disable_current_modes():
             if not self.calls and tensor._slot.call:
-                return _as_computed(tensor)
+                return as_computed(tensor)
             call = self._add(None, "item", {"self": self.slot_of(tensor)})
             known = self.values.of(tensor._slot)
             call.assumption = _assumption(call, Reason.DATA_DEPENDENT_SIZE, "reads values", known.basis)
@@ -242,7 +158,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         with self:
             return (if_true if condition else if_false)(*operands)
 
-    def _tensor(self, slot: Slot, memory: _Memory) -> Traced:
+    def _tensor(self, slot: Slot, memory: Memory) -> Traced:
         dtype, shape, strides, offset = slot.layout
         tensor: Traced = torch.Tensor._make_wrapper_subclass(Traced, shape, strides, offset, dtype=dtype)
         tensor._slot, tensor._memory, tensor._seen, tensor._recorder = slot, memory, len(memory.writes), self
