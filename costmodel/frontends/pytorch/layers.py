@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import torch
+
 from costmodel.frontends.pytorch.drafting import Drafter, Ref, ints, number, translates
 from costmodel.frontends.pytorch.results import is_channels_last
 
+#: It then gives such attention a batch of one, which its fused kernels take.
+_FUSES_THREE_AXES = torch.__version__ >= "2.14"
 _CELLS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "RNN"}
 _RESIZES = {
     f"{prefix}upsample_{name}{suffix}": mode
@@ -99,6 +103,8 @@ def attention(draft: Drafter, a: Any) -> Ref:
     operands = [in_four_axes(operand) for operand in (a.query, a.key, a.value, a.attn_mask)]
     scale = {} if a.scale is None else {"scale": a.scale}
     result = draft("Attention", *operands, is_causal=int(a.is_causal), **scale)
+    if _FUSES_THREE_AXES and a.query.rank == a.key.rank == a.value.rank == 3:
+        return draft("Squeeze", result, ints([0]))
     return result if len(leading) == 2 else draft.reshaped(result, draft.result.shape)
 
 

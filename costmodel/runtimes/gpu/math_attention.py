@@ -1,4 +1,4 @@
-"""PyTorch's fused attention kernels take four axes. With any other number it runs in parts, in float32."""
+"""PyTorch's fused attention kernels take four axes. Attention that lacks them runs in parts, in float32."""
 
 from typing import Any
 
