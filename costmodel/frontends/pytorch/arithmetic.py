@@ -179,7 +179,7 @@ def reduce(draft: Drafter, a: Any) -> Ref | Sequence[Ref]:
     op = _REDUCTIONS[draft.name]
     if hasattr(a, "other"):
         return draft(draft.name.title(), *_operands(draft, a.self, a.other))
-    result = _reduced(draft, op, *_operands(draft, a.self), a)
+    result = _reduced(draft, op, draft.typed(a.self, draft.result.dtype), a)
     if len(draft.results) == 1:
         return result
     return result, draft(f"Arg{draft.name.title()}", a.self, axis=a.dim, keepdims=int(a.keepdim))
@@ -202,7 +202,9 @@ def place_of_extreme(draft: Drafter, a: Any) -> Ref:
 @translates("linalg_vector_norm norm")
 def vector_norm(draft: Drafter, a: Any) -> Ref:
     order = getattr(a, "ord", getattr(a, "p", 2))
-    return _reduced(draft, "ReduceL1" if order == 1 else "ReduceL2", *_operands(draft, a.self), a)
+    return _reduced(
+        draft, "ReduceL1" if order == 1 else "ReduceL2", draft.typed(a.self, draft.result.dtype), a
+    )
 
 
 @translates("var std var_mean std_mean")

@@ -38,7 +38,7 @@ def assembled(
     outputs = list(dict.fromkeys(ref.name for ref in drafts.outputs))
     graph.graph.update(
         origin="torch",
-        opsets={"": OPSET} | {domain: 1 for _, domain in graph.nodes(data="domain") if domain},
+        opsets={"": OPSET} | {node.op.rpartition(".")[0]: 1 for node in drafts.nodes if "." in node.op},
         inputs=[ref.name for slot, ref in drafts.sources.items() if slot.origin is Origin.INPUT],
         outputs=outputs,
         unused=[

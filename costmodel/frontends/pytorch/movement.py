@@ -191,7 +191,7 @@ def pad(draft: Drafter, a: Any) -> Ref:
 @translates("roll")
 def roll(draft: Drafter, a: Any) -> Ref:
     """There is a kernel for each axis."""
-    rolled = a.self
+    rolled: Ref = a.self
     if not a.dims:
         return draft.stated("index", a.self, whole_axes=0)[0]
     for shift, axis in zip(a.shifts, a.dims, strict=True):

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from textwrap import shorten
 from typing import Any, NamedTuple
 
@@ -161,22 +162,20 @@ def _usual_input(task: str, preprocessing: Any) -> Shape:
 def _transformers(name: str, shapes: Mapping[str, Shape]) -> Built:
     transformers, torch = require("transformers", "models"), require("torch", "torch")
     config = _config(transformers, name)
-    classes = [getattr(transformers, each, None) for each in config.architectures or ()]
-    is_model = [isinstance(each, type) and issubclass(each, transformers.PreTrainedModel) for each in classes]
-    if classes and not any(is_model) and hasattr(config, "auto_map"):
+    named = config.architectures or ()
+    classes = [getattr(transformers, each, None) for each in named]
+    models: list[Any] = [
+        each for each in classes if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)
+    ]
+    if models:
+        make = models[0]._from_config
+    elif named and hasattr(config, "auto_map"):
         raise _needs_own_code(name)
-    if not any(is_model) and any(
-        "LMHead" in each or "CausalLM" in each for each in config.architectures or ()
-    ):
-        make = transformers.AutoModelForCausalLM.from_config
     else:
-        make = (
-            classes[is_model.index(True)]._from_config
-            if any(is_model)
-            else transformers.AutoModel.from_config
-        )
-    options = {} if any(is_model) else {"trust_remote_code": False}
-    module = _built(torch, lambda: make(config, **options))
+        is_causal = any("LMHead" in each or "CausalLM" in each for each in named)
+        auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        make = partial(auto.from_config, trust_remote_code=False)
+    module = _built(torch, lambda: make(config))
     examples = transformers_examples(torch, module, name)
     return Built(module, examples, by_keyword=True, notes=transformers_notes(module, examples))
 

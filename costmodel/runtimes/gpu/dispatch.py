@@ -100,7 +100,7 @@ def _as_traced(
     if work.kind is Kind.CONV:
         return _convolution(work, operands, first, result, style._replace(channels_last=True))
     if node.op == "as_strided":
-        return Dispatch(work, (traced,) * len(node.outputs))
+        return Dispatch(work, (traced or (),) * len(node.outputs))
     kept = first.strides if node.op == CLONE and first.shape == shape else layouts.contiguous(shape)
     strides = layouts.dense(shape, layouts.axis_order(shape, traced or kept))
     if node.op not in (CLONE, CONTIGUOUS):

@@ -39,7 +39,9 @@ def fuse_traced_calls(program: Program, target: Target[Any]) -> None:
             value
             for step in steps
             for value in step.outputs
-            if value in program.kept or not set(program.readers(value) or [None]).issubset(steps)
+            if value in program.kept
+            or not (readers := program.readers(value))
+            or set(readers).difference(steps)
         ]
         position, main = max(step.position for step in steps), _main_of(steps, target)
         steps = [main, *(step for step in steps if step is not main)]
