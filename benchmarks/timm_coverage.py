@@ -9,7 +9,18 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.timm_graphs import FAMILIES, read
-from costmodel import CostModelError, Estimator
+from costmodel import CostModelError, estimate
+from costmodel.common.cache import collector_paused
+
+
+def _marks(model, path):
+    """A model whose operators change with its batch has no graph in the cache, and goes by its name."""
+    with collector_paused():
+        graph = read(path) if path else ""
+        est = estimate(
+            f"timm:{model}" if isinstance(graph, str) else graph, "l4", dtype="amp-float16", batch=8
+        )
+        return {str(reasons[0]).partition(";")[0] for reasons in est.inaccurate_nodes.values()}
 
 
 def main():
@@ -17,18 +28,16 @@ def main():
     parser.add_argument("cache", type=Path)
     cache = parser.parse_args().cache
     models = json.loads((cache / FAMILIES).read_text())
-    estimator, failed, marked = Estimator("l4", dtype="amp-float16", batch=8), {}, defaultdict(set)
+    failed, marked = {}, defaultdict(set)
     paths = {path.stem.partition("@")[0]: path for path in sorted(cache.glob("*[0-9].pickle"))}
     for model in models:
-        graph = read(paths[model]) if model in paths else ""
         try:
-            # A model whose operators change with its batch has no graph in the cache.
-            estimate = estimator.estimate(f"timm:{model}" if isinstance(graph, str) else graph)
+            reasons = _marks(model, paths.get(model))
         except CostModelError as error:
             failed[model] = error
             continue
-        for reasons in estimate.inaccurate_nodes.values():
-            marked[str(reasons[0]).partition(";")[0]].add(model)
+        for reason in reasons:
+            marked[reason].add(model)
     unmarked = len(models) - len(failed) - len(set().union(*marked.values()))
     print(f"Of {len(models)} models, {len(models) - len(failed)} are estimated, {unmarked} with no mark.")
     for model, error in failed.items():
