@@ -24,6 +24,7 @@ class Cards(_Table):
     tensor_flops_a_cycle: float
     dram_bytes_a_cycle: float
     loop_power_share: float
+    usual_dram_power_share: float
     cache_sharpness: float
     activations_displace: float
     boosted_clock: dict[str, float]

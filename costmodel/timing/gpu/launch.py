@@ -66,7 +66,10 @@ class Launch(NamedTuple):
             dram_s = once_s + extra_dram_s
             memory_s = slower(dram_s / reached, l2_s)
             drawn_s = card.core_load * arithmetic_s if multiplies else card.loop_load * chip_s
-            load = (drawn_s + card.dram_load * dram_s) / (latency_s + slower(chip_s, memory_s))
+            moved_s = card.dram_load * dram_s
+            # A loop's power does not depend on the bandwidth, so that faster memory never slows it.
+            moving_s = memory_s if multiplies else moved_s / _FACTS.usual_dram_power_share
+            load = (drawn_s + moved_s) / (latency_s + slower(chip_s, moving_s))
             compute_s = chip_s * slower(1.0, load * load) ** (terms["throttle"] / 2)
             both_s = (
                 _overlapped(compute_s, memory_s, terms["overlap"])
