@@ -1,7 +1,7 @@
 """The accelerator model against SCALE-Sim, a cycle-level simulator of systolic arrays.
 
-    python -m venv /tmp/scalesim && /tmp/scalesim/bin/pip install scalesim==3.0.0 'numpy<2' 'pandas<2.3'
-    python -m benchmarks.accelerator_accuracy /tmp/scalesim/bin/python --cache scalesim.jsonl
+    python -m venv .venv-scalesim && .venv-scalesim/bin/pip install scalesim==3.0.0 'numpy<2' 'pandas<2.3'
+    python -m benchmarks.accelerator_accuracy .venv-scalesim/bin/python --cache scalesim.jsonl
 
 Nothing is fitted. Each case is one int8 layer, as the simulator has one byte an element and keeps nothing
 on the chip between layers. The simulator takes minutes, so its answers are kept in the cache file.

@@ -19,7 +19,9 @@ def test_every_standard_operator_has_a_rule():
 
 
 def test_contrib_operators_have_both_rules():
-    assert sorted(RULES.keys() - STANDARD - {*GENERATION_OPS}) == sorted(SHAPE_RULES.keys() - STANDARD)
+    stating_their_results = {op for op in RULES if op.startswith(("aten.", "torchvision."))}
+    need_shapes = RULES.keys() - STANDARD - {*GENERATION_OPS} - stating_their_results
+    assert sorted(need_shapes) == sorted(SHAPE_RULES.keys() - STANDARD)
 
 
 def test_a_second_rule_for_an_operator_is_refused():

@@ -114,10 +114,8 @@ def test_narrower_types_speed_up_a_large_product(runtime):
 @pytest.mark.parametrize("runtime", RUNTIME_NAMES)
 @pytest.mark.parametrize("dtype", ["tf32", "bfloat16", "float8"])
 def test_a_type_that_the_card_lacks_is_marked(dtype, runtime):
-    assert (
-        "unsupported dtype"
-        in costmodel.estimate(layer(), "t4", dtype=dtype, runtime=runtime).inaccurate_nodes["mm"][0]
-    )
+    reasons = costmodel.estimate(layer(), "t4", dtype=dtype, runtime=runtime).inaccurate_nodes["mm"]
+    assert any("unsupported dtype" in reason for reason in reasons)
     assert not costmodel.estimate(layer(), "l4", dtype=dtype, runtime=runtime).inaccurate_nodes
 
 
