@@ -54,3 +54,10 @@ def test_a_misspelt_term_is_an_error():
 def test_a_calibration_of_format_1_predicts_what_it_did(model, then_s):
     stored = Path(__file__).parents[1] / "stored/format-1/calibrated-cpu.toml"
     assert costmodel.estimate(model, stored).latency_s == pytest.approx(then_s, rel=0.05)
+
+
+def test_several_threads_widen_the_slow_side_of_the_interval():
+    calibrated = Path(__file__).parents[1] / "stored/format-1/calibrated-cpu.toml"
+    one, two = (costmodel.estimate("resnet50", calibrated, threads=threads) for threads in (1, 2))
+    factors = [[end / est.latency_s for end in est.interval_s] for est in (one, two)]
+    assert factors[1] == pytest.approx([factors[0][0], factors[0][1] * 1.23])

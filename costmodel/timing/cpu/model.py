@@ -33,6 +33,8 @@ class CpuDefaults(BaseModel):
     source: str
     #: The relative error that nine in ten real models stay within on a quiet, calibrated machine.
     validation_error: float
+    #: Widens the slow side on several threads, where tensors pass between the cores' caches.
+    threaded_spread: float
     #: By unit (see `units_ns`), then by term.
     costs: dict[str, dict[str, float]]
     #: A calibration that lacks one of these has counted its time in another term.
@@ -93,7 +95,10 @@ class CpuModel:
         return self._costs["run.call"] * 1e-9
 
     def interval(self, evidence: Evidence) -> tuple[float, float] | None:
-        return self._fit.interval if self._fit and evidence is Evidence.MODELS and not self.notes else None
+        if not (self._fit and self._fit.interval) or evidence is not Evidence.MODELS or self.notes:
+            return None
+        low, high = self._fit.interval
+        return low, high * defaults().threaded_spread if self._machine.threads > 1 else high
 
     @property
     def notes(self) -> tuple[str, ...]:
