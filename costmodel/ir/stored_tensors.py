@@ -48,11 +48,15 @@ def small_value(proto: TensorProto, folder: Path | None = None) -> Array | None:
             if data is None:
                 return None
             proto = TensorProto(data_type=proto.data_type, dims=shape, raw_data=data)
-        elif prod(shape) and not any(field.name.endswith("_data") for field, _ in proto.ListFields()):
+        elif prod(shape) and not (proto.raw_data or _has_listed_data(proto)):
             return None
         return numpy_helper.to_array(proto)
     except (ValueError, TypeError, OverflowError) as error:
         raise GraphError(f"Tensor {proto.name!r} is damaged: {error}.") from error
+
+
+def _has_listed_data(proto: TensorProto) -> bool:
+    return any(field.name.endswith("_data") for field, _ in proto.ListFields())
 
 
 def _external_bytes(proto: TensorProto, folder: Path | None, length: int) -> bytes | None:
