@@ -42,7 +42,7 @@ def main() -> None:
             for row in table[table["predicted_s"].isna()].nlargest(3, "measured_s").itertuples():
                 print(f"    {row.measured_s / run.kernel_sum_s:.2%} {row.op} {row.name} {row.nodes[:3]}")
     least = min(shares, key=shares.__getitem__)
-    print(f"{len(shares)} models; the least matched is {least}, at {shares[least]:.1%} (target: 95%)")
+    print(f"{len(shares)} models; the least matched is {least}, at {shares[least]:.1%}")
 
 
 if __name__ == "__main__":

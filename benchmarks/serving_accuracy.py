@@ -14,7 +14,6 @@ import pandas as pd
 from costmodel import serving
 
 OVERHEADS = {"execution_overhead_s": 0.002, "request_overhead_s": 0.002}
-TARGETS = {"mean": 3.0, "p95": 5.0, "throughput": 1.0}
 COUNTS = ["success", "fail", "inference", "execution", "cache_hit", "cache_miss"]
 
 
@@ -57,7 +56,7 @@ def errors(folder: Path, times_from_stats: bool) -> pd.Series:
 def summary(table: pd.DataFrame) -> str:
     size = table.abs()
     rows = {"median": size.median(), "90th percentile": size.quantile(0.9), "worst": size.max()}
-    return pd.DataFrame(rows | {"target (median)": pd.Series(TARGETS)}).T[table.columns].to_string(**STYLE)
+    return pd.DataFrame(rows).T[table.columns].to_string(**STYLE)
 
 
 STYLE = {"float_format": "{:.1f}".format, "na_rep": "-"}

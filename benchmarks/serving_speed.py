@@ -1,8 +1,6 @@
 """How long the serving simulation and a plan take.
 
     python -m benchmarks.serving_speed
-
-Targets: 20 s for a million requests, in time linear in their number; 30 s for a plan over three devices.
 """
 
 import time

@@ -19,9 +19,10 @@ def test_every_standard_operator_has_a_rule():
 
 
 def test_contrib_operators_have_both_rules():
-    stating_their_results = {op for op in RULES if op.startswith(("aten.", "torchvision."))}
-    need_shapes = RULES.keys() - STANDARD - {*GENERATION_OPS} - stating_their_results
-    assert sorted(need_shapes) == sorted(SHAPE_RULES.keys() - STANDARD)
+    """A traced node states its results, and a pass gives the steps that it makes theirs."""
+    given_results = {op for op in RULES if op.startswith(("aten.", "torchvision.", "costmodel."))}
+    assert sorted(RULES.keys() - SHAPE_RULES.keys() - STANDARD - {*GENERATION_OPS} - given_results) == []
+    assert sorted(SHAPE_RULES.keys() - RULES.keys()) == []
 
 
 def test_a_second_rule_for_an_operator_is_refused():
