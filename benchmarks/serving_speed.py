@@ -1,6 +1,6 @@
 """How long the serving simulation and a plan take.
 
-    python -m benchmarks.serving_speed
+python -m benchmarks.serving_speed
 """
 
 import time
