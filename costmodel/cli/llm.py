@@ -14,8 +14,10 @@ from costmodel.common.errors import OptionError
 from costmodel.common.files import write_text
 
 Config = Annotated[str, typer.Argument(help="A Hugging Face config.json, its folder, or hf:NAME.")]
-Prompts = Annotated[str, typer.Option(help="Tokens in each prompt, or lengths to draw from: 200,1000.")]
-Answers = Annotated[str, typer.Option(help="Tokens in each answer, or lengths to draw from.")]
+Prompts = Annotated[
+    str | None, typer.Option(help="Tokens in each prompt (512), or lengths to draw from: 200,1000.")
+]
+Answers = Annotated[str | None, typer.Option(help="Tokens in each answer, or lengths to draw from.")]
 Engine = Annotated[
     str | None,
     typer.Option(
@@ -99,8 +101,8 @@ def simulate_command(
     replay: Annotated[str | None, typer.Option(help="Or a CSV file of send_s, prompt and generate.")] = None,
     duration_s: Annotated[float, typer.Option(help="How long --rate or --clients lasts.")] = 60.0,
     requests: Annotated[int | None, typer.Option(help="Or how many requests they send.")] = None,
-    prompt: Prompts = "512",
-    generate: Answers = "128",
+    prompt: Prompts = None,
+    generate: Answers = None,
     cached_share: CachedShare = 0.0,
     seed: Seed = 0,
     runtime: Engine = None,
@@ -144,8 +146,8 @@ def plan_command(
     ttft_s: Annotated[float, typer.Option(help="The limit on the time to the first token.")],
     time_per_token_s: Annotated[float, typer.Option(help="The limit on the time of each further token.")],
     percentile: Annotated[float, typer.Option(help="The percent of requests that must meet a limit.")] = 95.0,
-    prompt: Prompts = "512",
-    generate: Answers = "128",
+    prompt: Prompts = None,
+    generate: Answers = None,
     cached_share: CachedShare = 0.0,
     prices: Annotated[
         list[str] | None, typer.Option("--price", help="A device's cost an hour: l4=0.80.")
@@ -205,10 +207,11 @@ def _options(flags: dict[str, Any]) -> dict[str, Any]:
     return options | {"host_cpu": common.name_or_number(flags["host_cpu"])}
 
 
-def _lengths(prompt: str, generate: str) -> dict[str, Any]:
+def _lengths(prompt: str | None, generate: str | None) -> dict[str, Any]:
     return {
         name: [_length(f"--{name}", part) for part in common.items(f"--{name}", [text])]
         for name, text in (("prompt", prompt), ("generate", generate))
+        if text is not None
     }
 
 

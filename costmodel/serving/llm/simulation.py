@@ -32,6 +32,8 @@ Band = tuple[float, float] | None
 TIMES = ("time_to_first_token_s", "time_per_token_s", "latency_s", "queue_s")
 _PERCENTILES = (50, 90, 95, 99)
 _NEAR_CAPACITY = 0.9
+#: The usual lengths, in tokens.
+_PROMPT, _ANSWER = 512, 128
 #: What to_dict() has besides the attributes that are set with the run.
 _WORKED_OUT = """capacity_per_s load past_capacity mean_batch_size kv_cache_capacity_bytes peak_kv_cache_bytes
     inaccurate_share notes"""
@@ -42,8 +44,8 @@ def simulate_llm(
     device: DeviceLike | Cluster,
     workload: Workload,
     *,
-    prompt: Lengths = 512,
-    generate: Lengths = 128,
+    prompt: Lengths | None = None,
+    generate: Lengths | None = None,
     max_sequences: int | None = None,
     cached_share: float = 0.0,
     weight_bits: int | None = None,
@@ -53,7 +55,8 @@ def simulate_llm(
     """Run `workload` through an engine's scheduler, from an empty server until the last answer.
 
     `prompt` and `generate` are lengths in tokens, or lists to draw from; a Replay's columns of those names
-    come first. `cached_share` of each prompt is in the prefix cache. `options` are those of `estimate_llm`.
+    come first. Other workloads default to 512 and 128. `cached_share` of each prompt is in the prefix cache.
+    `options` are those of `estimate_llm`.
     """
     if not isinstance(workload, Workload):
         raise OptionError(
@@ -61,7 +64,16 @@ def simulate_llm(
         )
     if options.get("batch") is not None or getattr(workload, "batch_size", 1) != 1:
         raise OptionError("A request has one prompt, and the engine makes the batches: give max_sequences.")
-    texts = Texts.drawn(prompt, generate, cached_share, workload.seed if isinstance(workload, Poisson) else 0)
+    for name, lengths in (("prompt", prompt), ("generate", generate)):
+        if lengths is None and isinstance(workload, Replay) and workload._lengths(name) is None:
+            raise OptionError(
+                f"The replayed requests have no column {name!r}. Give their column of tokens that name, "
+                f"or give {name}= (--{name}) for them all."
+            )
+    seed = workload.seed if isinstance(workload, Poisson) else 0
+    texts = Texts.drawn(
+        _PROMPT if prompt is None else prompt, _ANSWER if generate is None else generate, cached_share, seed
+    )
     if isinstance(workload, Replay):
         count = len(workload.schedule().traffic)
         prompts, answers = (

@@ -112,6 +112,10 @@ def test_a_replay_gives_each_request_its_lengths(tmp_path):
         ({"config": ALL["llama-3.1-70b"]}, "does not fit: 131.* GiB of weights"),
         ({"config": EIGHT, "prompt": 100_000}, "100,128 tokens need"),
         ({"workload": 32}, "Poisson, Concurrency or Replay"),
+        (
+            {"workload": Replay(pd.DataFrame({"send_s": [0], "prompt": [9], "n_out": [5]}))},
+            "no column 'generate'",
+        ),
         ({"workload": Poisson(1, batch_size=2)}, "max_sequences"),
         ({"workload": Concurrency(64, duration_s=1e8)}, "requests"),
         ({"workload": Replay(pd.DataFrame({"send_s": [0], "prompt": ["Hello"]}))}, "prompt"),
