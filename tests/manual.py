@@ -54,11 +54,15 @@ def furnish():
 
 def as_run(text):
     """The page, with the output that its examples give now."""
-    names = {"__name__": "__main__"}
+    names, unmade = {"__name__": "__main__"}, set()
 
     def run(block):
         language, code, shown = block.groups()
-        if any(re.search(use, code) and not find_spec(package) for package, use in _OPTIONAL.items()):
+        lacks = any(re.search(use, code) and not find_spec(package) for package, use in _OPTIONAL.items())
+        made = set(re.findall(r"^(\w+) = ", code, re.MULTILINE))
+        builds_on_skipped = language == "python" and (unmade - made) & set(re.findall(r"\w+", code))
+        if lacks or builds_on_skipped:
+            unmade.update(made)
             return block[0]
         if language == "python":
             printed, _ = _printed(exec, code, names)
