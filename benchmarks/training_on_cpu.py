@@ -12,8 +12,7 @@ import torch
 import transformers
 
 import costmodel
-from costmodel import Training
-from tests.passes.training.real_step import adapt, real_step
+from tests.passes.training.real_step import real_step, trained_as
 
 RANK = 8
 
@@ -72,15 +71,8 @@ def measured(name, mode):
     """The model's graph, how it is trained, and the real step."""
     build, targets = MODELS[name]
     module, inputs = build()
-    graph, training = costmodel.from_torch(module, inputs), Training()
-    if mode == "half frozen":
-        names = [name for name, _ in module.named_parameters()]
-        training = Training(trainable=names[len(names) // 2 :])
-        for name, weight in module.named_parameters():
-            weight.requires_grad_(name in training.trainable)
-    elif mode == "LoRA":
-        training = Training(lora_rank=RANK, lora_targets=targets)
-        adapt(module, targets, RANK)
+    graph = costmodel.from_torch(module, inputs)
+    training = trained_as(mode, module, targets, RANK)
     return graph, training, real_step(module, inputs)
 
 

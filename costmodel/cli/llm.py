@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from costmodel.cli import common
-from costmodel.cli.serving import Seed, _workload
+from costmodel.cli.serving import Clients, Duration, Rate, Requests, Seed, WriteRequests, _workload
 from costmodel.cli.sweep import parse_prices
 from costmodel.common.errors import OptionError
 from costmodel.common.files import write_text
@@ -94,13 +94,11 @@ def estimate_command(
 def simulate_command(
     config: Config,
     device: common.DeviceName,
-    rate: Annotated[float | None, typer.Option(help="Poisson arrivals, in requests a second.")] = None,
-    clients: Annotated[
-        int | None, typer.Option(help="Or so many clients that each wait for an answer.")
-    ] = None,
+    rate: Rate = None,
+    clients: Clients = None,
     replay: Annotated[str | None, typer.Option(help="Or a CSV file of send_s, prompt and generate.")] = None,
-    duration_s: Annotated[float, typer.Option(help="How long --rate or --clients lasts.")] = 60.0,
-    requests: Annotated[int | None, typer.Option(help="Or how many requests they send.")] = None,
+    duration_s: Duration = 60.0,
+    requests: Requests = None,
     prompt: Prompts = None,
     generate: Answers = None,
     cached_share: CachedShare = 0.0,
@@ -122,7 +120,7 @@ def simulate_command(
     cuda_graph: common.CudaGraph = None,
     host_cpu: common.HostCpu = None,
     threads: common.Threads = None,
-    write_requests: Annotated[str | None, typer.Option(help="Write each request's record as CSV.")] = None,
+    write_requests: WriteRequests = None,
     as_json: common.AsJson = False,
     reports: common.Reports = None,
 ) -> None:

@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def _scaled(amount: float, base: int, units: Sequence[str]) -> str:
@@ -48,3 +48,8 @@ def plural(amount: int, noun: str) -> str:
 def signed(amount: str) -> str:
     """A change that one of the functions above has spelt."""
     return amount if amount.startswith(("-", "0 ")) else f"+{amount}"
+
+
+def paragraphs(*sections: Iterable[str]) -> str:
+    """Each section's lines, made printable, with a blank line between the sections that have any."""
+    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))

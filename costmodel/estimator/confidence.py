@@ -11,6 +11,7 @@ from costmodel.estimator.tasks import KernelTask
 from costmodel.estimator.training import training_notes
 from costmodel.hardware.cluster import DEFAULT_LINK_GB_S
 from costmodel.ir.work import Trait
+from costmodel.timing import sustained
 from costmodel.timing.link import host_link
 from costmodel.timing.model import DependsOnHost
 
@@ -135,8 +136,6 @@ def notes(run: Run) -> Iterator[str]:
     if layout := run.setups[0].layout:
         yield from layout.notes(run.setups[0].settings.bindings)
     if run.setups[0].training_fit:
-        from costmodel.timing import sustained
-
         attention_s = sum(task.duration_s for task in run.order if task.kernel.work.attention)
         share = attention_s and attention_s / sum(task.duration_s for task in run.order)
         yield from sustained.notes(run.setups[0].device, run.setups[0].trainer_fit, share)

@@ -1,6 +1,5 @@
 """One device of an estimate, with the runtime and the time model that the options give it."""
 
-from functools import partial
 from math import log2
 from typing import Any
 
@@ -17,7 +16,7 @@ from costmodel.ir.work import Kind, Work
 from costmodel.ops.costing import Costing
 from costmodel.runtimes.registry import default_runtime, runtime_named
 from costmodel.runtimes.runtime import EVERY_KIND, Target, cannot_run
-from costmodel.timing import training_kernels
+from costmodel.timing import sustained, training_kernels
 from costmodel.timing.collectives import collective_time
 from costmodel.timing.model import Conditions, Evidence, Host, TimeModel, Timing
 from costmodel.timing.registry import time_model
@@ -106,12 +105,7 @@ class Timer:
             setup.host, runtime.names_cpu_kernels, settings.threads, _coarse(weight_bytes)
         )
         if setup.training_fit:
-            from costmodel.timing import sustained
-
             conditions = conditions._replace(term_factors=sustained.term_factors(device, setup.training_fit))
-            self._in_training = partial(
-                sustained.retimed, device=device, fit=setup.training_fit, trainer=setup.trainer_fit
-            )
         key = ("timing", device, conditions, ByIdentity(settings.op_estimator))
         self._timings, self._setup = setup.cache.table(key), setup
         self.model: TimeModel = self._timings.get("model") or self._timings.setdefault(
@@ -125,14 +119,15 @@ class Timer:
             return stated_timing(work.time_s)
         if name is not None and isinstance(self.model, UserModel) and not work.collective:
             return self.model.time(work, op, name)
-        timing, host = self._in_a_library(work), self._setup.host
-        if host and self._setup.training_fit:
-            timing = self._in_training(work, timing, host=host)
+        setup = self._setup
+        timing, host = self._in_a_library(work), setup.host
+        if host and setup.training_fit:
+            timing = sustained.retimed(
+                work, timing, setup.device, setup.training_fit, setup.trainer_fit, host
+            )
             # A trainer with fused kernels has its own for its norms too.
-            if (trainer := self._setup.runtime.trainer) and not trainer.fuse:
-                timing = training_kernels.retimed(
-                    work, timing, self._setup.device, backward_fit.shipped_fit()
-                )
+            if (trainer := setup.runtime.trainer) and not trainer.fuse:
+                timing = training_kernels.retimed(work, timing, setup.device, backward_fit.shipped_fit())
         return self._retime(work, timing, host) if self._retime and host else timing
 
     def _in_a_library(self, work: Work) -> Timing:

@@ -16,11 +16,6 @@ def as_arguments(example_args: Any, example_kwargs: Any) -> Arguments:
     return positional, dict(example_kwargs or {})
 
 
-def tensors_in(nested: Any) -> list[Any]:
-    torch = require("torch", "torch")
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
-
-
 def map_tensors(change: Callable[[Any], Any], nested: Any) -> Any:
     torch = require("torch", "torch")
     return torch.utils._pytree.tree_map_only(torch.Tensor, change, nested)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from textwrap import wrap
 from typing import TYPE_CHECKING, Any
 
-from costmodel.common.units import percent, plural, printable, seconds, size
+from costmodel.common.units import paragraphs, percent, plural, printable, seconds, size
 from costmodel.estimator.peak_tensors import peak_tensors
 from costmodel.estimator.result import Estimate
 from costmodel.passes.training.options import Training
@@ -27,7 +27,7 @@ def advice_text(advice: Advice) -> str:
     if not advice.rows:
         sections.append([f"None of the {plural(advice.tried, 'change')} that were estimated gains 2%."])
     sections += [list(_peak(estimate)), [f"Note: {note}" for note in advice.notes]]
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return paragraphs(*sections)
 
 
 def warning_lines(estimate: Estimate) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from costmodel.common.units import printable
+from costmodel.common.units import paragraphs
 from costmodel.profiles.comparison import Comparison, with_gaps
 from costmodel.reports.cells import grid
 from costmodel.reports.text.tables import aligned
@@ -58,4 +58,4 @@ def module_lines(comparison: Comparison) -> list[str]:
 def budget_text(budget: Budget) -> str:
     verdicts = [f"Budget {'kept' if c.passed else 'BROKEN'}. {c.message}" for c in budget.checks]
     sections = [budget.warnings, module_lines(budget.comparison) if budget.comparison else [], verdicts]
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return paragraphs(*sections)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from costmodel.common.caveats import Reason
-from costmodel.common.units import count, percent, plural, printable, seconds, size
+from costmodel.common.units import count, paragraphs, percent, plural, seconds, size
 from costmodel.estimator.result import Estimate
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def summary(estimate: Estimate) -> str:
         _doubts(estimate),
         _notes(estimate),
     ]
-    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
+    return paragraphs(*sections)
 
 
 def heading_lines(estimate: Estimate) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from costmodel.common.units import percent, printable, seconds, size
+from costmodel.common.units import paragraphs, percent, seconds, size
 from costmodel.reports.cells import grid
 from costmodel.reports.text.estimate import bounds, warnings
 from costmodel.reports.text.tables import aligned
@@ -27,7 +27,7 @@ def pipeline_text(pipeline: PipelineEstimate) -> str:
         _doubts(pipeline),
         [f"Note: {note}" for note in pipeline.notes],
     ]
-    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
+    return paragraphs(*sections)
 
 
 def _answer(pipeline: PipelineEstimate) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from costmodel.common.units import percent, printable, seconds, signed, size
+from costmodel.common.units import paragraphs, percent, seconds, signed, size
 from costmodel.profiles.comparison import LEVELS
 from costmodel.profiles.side_by_side import side_of
 from costmodel.reports.cells import grid
@@ -25,11 +25,11 @@ _LONGEST_NAME = 48
 
 def profile_summary(profile: Profile) -> str:
     operators = profile.by_op().head(_TOP_ROWS)[["count", "time_s", "share"]]
-    return _text(_measured(profile), _table("Top operators", operators), _notes(profile.notes))
+    return paragraphs(_measured(profile), _table("Top operators", operators), _notes(profile.notes))
 
 
 def ranges_text(ranges: pd.DataFrame) -> str:
-    return _text(_table("Ranges", ranges)) or "No node has a float output."
+    return paragraphs(_table("Ranges", ranges)) or "No node has a float output."
 
 
 def comparison_summary(comparison: Comparison) -> str:
@@ -38,7 +38,7 @@ def comparison_summary(comparison: Comparison) -> str:
     worst = comparison.worst(_TOP_ROWS).reset_index(drop=comparison.kind != "estimates")
     worst["name"] = worst["name"].map(_shortened)
     worst["matched"] = worst["level"].map(lambda level: f"by {LEVELS[level]}" if level else "no")
-    return _text(
+    return paragraphs(
         _verdict(comparison),
         _gap(comparison),
         module_lines(comparison) if comparison.kind == "estimates" else [],
@@ -58,10 +58,6 @@ def matched_levels(comparison: Comparison) -> str:
     return ", ".join(
         f"{percent(share)} by {LEVELS[name]}" for name, share in comparison.share_by_level.items()
     )
-
-
-def _text(*sections: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
 
 
 def _line(label: str, text: str) -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from costmodel.common.units import percent, plural, printable, seconds
+from costmodel.common.units import paragraphs, percent, plural, printable, seconds
 
 if TYPE_CHECKING:
     from costmodel.serving.triton.ensembles.simulation import EnsembleSimulation
@@ -20,7 +20,7 @@ _TOP_CAUSES = 4
 
 def simulation_text(result: Simulation) -> str:
     doubts = _doubts(result.inaccurate_nodes, result.inaccurate_share)
-    return _sections(_figures(result), doubts, _notes(result.notes))
+    return paragraphs(_figures(result), doubts, _notes(result.notes))
 
 
 def ensemble_text(result: EnsembleSimulation) -> str:
@@ -38,14 +38,14 @@ def ensemble_text(result: EnsembleSimulation) -> str:
         f"  Bottleneck   {result.bottleneck}",
     ]
     doubts = _doubts(result.inaccurate_nodes, result.inaccurate_share)
-    return _sections(figures, _aligned(rows), doubts, _notes(result.notes))
+    return paragraphs(figures, _aligned(rows), doubts, _notes(result.notes))
 
 
 def plan_text(plan: Plan) -> str:
     share = max((row.inaccurate_share for row in plan.rows if row.devices), default=0.0)
     problems = [f"{row.device}: {row.problem}" for row in plan.rows if row.problem]
     doubts = _doubts(plan.inaccurate_nodes, share)
-    return _sections(_verdict(plan), _plan_table(plan), problems, doubts, _notes(plan.notes))
+    return paragraphs(_verdict(plan), _plan_table(plan), problems, doubts, _notes(plan.notes))
 
 
 def config_header(plan: Plan, row: PlanRow, requirements: Sequence[str]) -> str:
@@ -67,11 +67,7 @@ def statistics_text(columns: Mapping[str, Statistics]) -> str:
         if any(value > 0 for value in values):
             show = _time if name.endswith("_s") else _amount
             rows.append([name.removesuffix("_s").replace("_", " "), *map(show, values)])
-    return _sections(_aligned(rows))
-
-
-def _sections(*sections: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
+    return paragraphs(_aligned(rows))
 
 
 def _time(time_s: float) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from costmodel.common.units import count, percent, plural, printable, seconds, size
+from costmodel.common.units import count, paragraphs, percent, plural, seconds, size
 from costmodel.estimator.training import MEMORY_KINDS, PHASES
 from costmodel.hardware.parallel import Parallel
 from costmodel.planning.layouts.choices import SETTINGS, SPLIT
@@ -39,7 +39,7 @@ def plan_text(plan: Data) -> str:
         lead = f"Splits that are rejected{f' ({len(shown)} of {len(excluded)})' * (shown != excluded)}"
         sections.append([lead, *(f"  {spelt(row)}: {row['reason']}" for row in shown)])
     sections.append([f"Note: {note}" for note in plan["notes"]])
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return paragraphs(*sections)
 
 
 def title(plan: Data) -> str:

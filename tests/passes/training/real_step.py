@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from costmodel import Training
+
 
 class RealStep(NamedTuple):
     macs: int
@@ -65,6 +67,20 @@ def adapt(module, targets, rank):
     for name, layer in list(module.named_modules()):
         if isinstance(layer, torch.nn.Linear) and name.rpartition(".")[2] in targets:
             module.set_submodule(name, Adapted(layer, rank))
+
+
+def trained_as(mode, module, targets, rank):
+    """Freeze or adapt `module`, and give the Training that says the same."""
+    if mode == "half frozen":
+        names = [name for name, _ in module.named_parameters()]
+        training = Training(trainable=names[len(names) // 2 :])
+        for name, weight in module.named_parameters():
+            weight.requires_grad_(name in training.trainable)
+        return training
+    if mode == "LoRA":
+        adapt(module, targets, rank)
+        return Training(lora_rank=rank, lora_targets=targets)
+    return Training()
 
 
 def _loss(module, inputs):

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import costmodel
-from costmodel import Training
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from tests.passes.training.real_step import adapt, backward_calls, real_step  # noqa: E402
+from tests.passes.training.real_step import backward_calls, real_step, trained_as  # noqa: E402
 
 
 class Block(nn.Module):
@@ -99,20 +98,12 @@ def test_the_backward_kernels_are_those_that_pytorch_dispatches(build):
     assert ours == real - Counter(["ConvDataBackward"])
 
 
-@pytest.mark.parametrize("trained", ["whole", "half", "LoRA"])
+@pytest.mark.parametrize("trained", ["whole", "half frozen", "LoRA"])
 @pytest.mark.parametrize("build", [transformer, gated, convolutional])
 def test_the_multiply_adds_and_the_peak_are_those_of_a_real_step(build, trained):
     module, inputs = build()
-    graph, training = costmodel.from_torch(module, inputs), Training()
-    if trained == "half":
-        names = [name for name, _ in module.named_parameters()]
-        training = Training(trainable=names[len(names) // 2 :])
-        for name, weight in module.named_parameters():
-            weight.requires_grad_(name in training.trainable)
-    elif trained == "LoRA":
-        targets = ["12" if build is convolutional else "proj"]
-        training = Training(lora_rank=4, lora_targets=targets)
-        adapt(module, targets, 4)
+    graph = costmodel.from_torch(module, inputs)
+    training = trained_as(trained, module, ["12" if build is convolutional else "proj"], 4)
     est = costmodel.estimate(graph, "rpi5", threads=torch.get_num_threads(), training=training)
     real = real_step(module, inputs)
     assert est.macs == real.macs
